@@ -43,7 +43,7 @@ def steps_per_epoch(dataset: PackedDataset, recipe: Recipe) -> int:
     pixels = sum(entry.height * entry.width for entry in dataset.split("train").entries)
     return recipe.steps or math.ceil(pixels / (recipe.crop or dataset.info.tile) ** 2 / recipe.batch_size)
 
-# %% ../../nbs/api/training/module.ipynb #2fde5712
+# %% ../../nbs/api/training/module.ipynb #2b426502
 class ChangeModule(LightningModule):
     def __init__(self, model: nn.Module, dataset: PackedDataset, recipe: Recipe, seed: int) -> None:
         super().__init__()
@@ -100,6 +100,12 @@ class ChangeModule(LightningModule):
         self.history.append(
             {"step": self.global_step, "loss": float(np.mean(self.losses)), "val_f1": f1, "seconds": seconds}
         )
+        if (
+            self.trainer.progress_bar_callback and self.trainer.is_global_zero
+        ):  # widgets never reach a terminal
+            print(
+                f"Epoch {len(self.history)} of {self.recipe.epochs}: validation F1 {f1:.1f}, {seconds:.0f} s"
+            )
         self.log("val_f1", f1, prog_bar=True, sync_dist=True)
 
     def validation_counts(self) -> np.ndarray:

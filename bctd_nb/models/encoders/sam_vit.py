@@ -41,7 +41,7 @@ def _attend(attention: Any, tokens: Tensor, largest: int) -> Tensor:
     mixed = functional.scaled_dot_product_attention(query, key, value, bias.unflatten(0, query.shape[:2]))
     return attention.proj(from_windows(mixed.transpose(1, 2).flatten(2), window, grid))
 
-# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #70968dad
+# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #fa9f78ae
 _HUB_NAMES = {
     "patch_embed.proj.": "patch_embed.projection.",
     "blocks.": "layers.",
@@ -89,10 +89,18 @@ class SamViT(FrozenEncoder):
                 self.trunk, _read(path, list(self.trunk.state_dict())), "patch_embed.proj.weight", path
             )
         self.freeze()
+        self._positions: tuple[object, Tensor] = (None, torch.empty(0))
+
+    def positions(self, grid: list[int]) -> Tensor:
+        "The position embedding at this size. Resizing it is slow, so the last one is kept."
+        table = self.trunk.pos_embed
+        if self._positions[0] != (key := (grid, table.device, table._version)):
+            self._positions = key, resample_abs_pos_embed_nhwc(table, grid)
+        return self._positions[1]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         tokens = self.trunk.patch_embed(images)
-        tokens = tokens + resample_abs_pos_embed_nhwc(self.trunk.pos_embed, list(tokens.shape[1:3]))
+        tokens = tokens + self.positions(list(tokens.shape[1:3]))
         outputs = []
         for block in self.trunk.blocks:
             tokens = tokens + _attend(
