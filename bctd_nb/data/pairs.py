@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNCHANGED', 'NEW', 'DEMOLISHED', 'REPLACED', 'UNKNOWN', 'CLASSES', 'SPLITS', 'COLOURS', 'Pair', 'reverse',
-           'implied_footprints', 'colour_change']
+           'implied_footprints', 'untyped', 'colour_change']
 
 # %% ../../nbs/api/data/pairs.ipynb #d2cc7cc4
 from collections.abc import Callable
@@ -92,13 +92,18 @@ def reverse(pair: Pair, task: str = "type") -> Pair:
         buildings_after=pair.buildings_before,
     )
 
-# %% ../../nbs/api/data/pairs.ipynb #9aab5de1
+# %% ../../nbs/api/data/pairs.ipynb #bcc17c64
 def implied_footprints(change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The earlier and later building labels that typed change labels imply."
     before, after = np.full((2, 256), UNKNOWN, np.uint8)
     before[[NEW, DEMOLISHED, REPLACED]] = 0, 1, 1
     after[[NEW, DEMOLISHED, REPLACED]] = 1, 0, 1
     return before[change], after[change]
+
+
+def untyped(change: np.ndarray) -> np.ndarray:
+    "The binary labels of typed ones."
+    return np.where(change == UNKNOWN, change, change > 0)
 
 
 def colour_change(change: np.ndarray) -> np.ndarray:

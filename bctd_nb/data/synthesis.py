@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SOURCE_SHARES', 'cover', 'invent_change', 'add_warehouse', 'repaint', 'SynthesisedCrops']
 
-# %% ../../nbs/api/data/synthesis.ipynb #5aba634e
+# %% ../../nbs/api/data/synthesis.ipynb #af7071aa
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from scipy import ndimage
 from .augment import augment
 from .crops import TrainingCrops
 from .jitter import degrade, warped_view
-from .pairs import DEMOLISHED, NEW, UNKNOWN, Pair
+from .pairs import DEMOLISHED, NEW, UNKNOWN, Pair, untyped
 
 
 def _some(buildings: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
@@ -116,7 +116,7 @@ def repaint(pair: Pair, random: np.random.Generator) -> Pair:
     after[roofs] = (after[roofs] * tint).clip(0, 255)
     return replace(pair, after=after)
 
-# %% ../../nbs/api/data/synthesis.ipynb #bdd05980
+# %% ../../nbs/api/data/synthesis.ipynb #94a2a056
 SOURCE_SHARES = {"levir": 4.5, "whu": 3.0, "michael": 1.5, "joplin": 0.5}  # any other source has 1
 
 
@@ -151,8 +151,6 @@ class SynthesisedCrops(TrainingCrops):
         if random.random() < 0.3:
             pair = repaint(pair, random)
         if self.dataset.info.task == "binary":
-            pair = replace(
-                pair, change=np.where(pair.change == UNKNOWN, UNKNOWN, pair.change > 0).astype(np.uint8)
-            )
+            pair = replace(pair, change=untyped(pair.change))
         pair = replace(pair, before=degrade(pair.before, random), after=degrade(pair.after, random))
         return augment(pair, self.augmentation, self.dataset.info.task, random)

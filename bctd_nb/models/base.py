@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CLASS_COUNTS', 'IMAGENET_MEAN', 'IMAGENET_SPREAD', 'ChangeOutput', 'joint_logits', 'change_probabilities', 'decide',
-           'ChangeNetwork']
+           'Standardise', 'ChangeNetwork']
 
 # %% ../../nbs/api/models/base.ipynb #6c9bfed1
 from dataclasses import dataclass, fields
@@ -55,14 +55,11 @@ def decide(probabilities: Tensor, threshold: float = 0.5) -> Tensor:
     bits = (probabilities > threshold).to(torch.uint8)
     return bits[:, 0] + 2 * bits[:, 1] if bits.shape[1] == 2 else bits[:, 0]
 
-# %% ../../nbs/api/models/base.ipynb #58eef02a
+# %% ../../nbs/api/models/base.ipynb #f44040e4
 IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class ChangeNetwork(nn.Module):
-    "Base of all networks: `forward` takes (B, C, H, W) images in [0, 1], of any height and width."
-
-    multiple = 32  # `compare` sees sides that this divides
+class Standardise(nn.Module):
     mean: Tensor
     spread: Tensor
 
@@ -72,6 +69,20 @@ class ChangeNetwork(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("spread", torch.tensor(spread).view(-1, 1, 1), persistent=False)
 
+    def forward(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.spread
+
+
+class ChangeNetwork(nn.Module):
+    "Base of all networks: `forward` takes (B, C, H, W) images in [0, 1], of any height and width."
+
+    multiple = 32  # `compare` sees sides that this divides
+    encoder_title = "from scratch"  # for tables: the encoder, and where its weights came from
+
+    def __init__(self, in_channels: int) -> None:
+        super().__init__()
+        self.standardise = Standardise(in_channels)
+
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
         "Logits at input size from standardised, padded images."
         raise NotImplementedError
@@ -79,7 +90,7 @@ class ChangeNetwork(nn.Module):
     def forward(self, before: Tensor, after: Tensor) -> ChangeOutput:
         height, width = before.shape[-2:]
         padding = (0, -width % self.multiple, 0, -height % self.multiple)
-        dates = [(image - self.mean) / self.spread for image in (before, after)]
+        dates = self.standardise(before), self.standardise(after)
         if not any(padding):
             return self.compare(*dates)
         return self.compare(*(functional.pad(date, padding, "replicate") for date in dates)).cropped(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODELS', 'ModelEntry', 'register_model', 'list_models', 'model_entry', 'default_arguments', 'create_model']
 
-# %% ../../nbs/api/models/registry.ipynb #94d0161c
+# %% ../../nbs/api/models/registry.ipynb #f1ced2fb
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,16 +25,17 @@ class ModelEntry:
     loss: str = "cross_entropy"  # its authors' loss, for recipes that ask for it
     interpretation: bool = False  # no public code: built from a description
     order_blind: bool = False  # answers the same when the dates are swapped, so cannot type a change
+    window: int = 256  # the side of the windows that scenes are cut into, margins aside
     revision: int = 1  # raise it when the network's meaning changes, so that its runs train again
 
-# %% ../../nbs/api/models/registry.ipynb #ec9b4925
+# %% ../../nbs/api/models/registry.ipynb #cac24c51
 def _ours(title: str, path: str, loss: str = "cross_entropy", **facts: Any) -> ModelEntry:
     return ModelEntry(title, f"bctd_nb.models.{path}", loss, **facts)
 
 
 MODELS = {
     "bctdnet": _ours("BCTDNet", "bctdnet.network:BCTDNet", "bctdnet"),
-    "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice"),
+    "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice", window=1024),
     "changeformer": _ours("ChangeFormer", "baselines.changeformer:ChangeFormer", "changeformer"),
     "tfi_gr": _ours("TFI-GR", "baselines.tfi_gr:TFIGR", "cross_entropy_dice"),
     "dtcdscn": _ours("DTCDSCN", "baselines.dtcdscn:DTCDSCN", "dtcdscn"),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/api/training/fit.ipynb #6d23579c
+# %% ../../nbs/api/training/fit.ipynb #6189b1c6
 import logging
 import warnings
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 
 from ..data.packed import PackedDataset
@@ -28,7 +29,8 @@ def _trainer(recipe: Recipe, folder: Path, devices: int, progress: bool) -> Trai
     return Trainer(
         accelerator=best_device().type,
         devices=devices,
-        strategy="ddp_spawn" if devices > 1 else "auto",
+        # A recipe may leave a network's side outputs unsupervised.
+        strategy=DDPStrategy(start_method="spawn", find_unused_parameters=True) if devices > 1 else "auto",
         precision=training_precision(),
         max_epochs=recipe.epochs,
         callbacks=[saver, TQDMProgressBar(refresh_rate=10)] if progress else [saver],

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Objective', 'OBJECTIVES', 'objective']
 
-# %% ../../nbs/api/training/objectives.ipynb #1b858846
+# %% ../../nbs/api/training/objectives.ipynb #3a379340
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -14,17 +15,36 @@ from ..data.crops import Batch
 from ..errors import require_choice
 from ..models.base import ChangeOutput
 from ..models.registry import model_entry
-from .losses import bctdnet_loss, cross_entropy, dice
+from .losses import bctdnet_loss, cross_entropy, dice, semantic_change
+from bctd_nb.training.original_losses import (
+    deep_supervision,
+    dtcdscn_loss,
+    lovasz,
+    seifnet_loss,
+    swinsunet_loss,
+)
 
 Objective = Callable[[ChangeOutput, Batch], Tensor]
 
+
+def _plain(output: ChangeOutput, batch: Batch) -> Tensor:
+    return cross_entropy(output.change, batch.change)
+
+
 OBJECTIVES: dict[str, Objective] = {
-    "cross_entropy": lambda output, batch: cross_entropy(output.change, batch.change),
-    "cross_entropy_dice": lambda output, batch: (
-        cross_entropy(output.change, batch.change) + dice(output.change, batch.change)
-    ),
+    "cross_entropy": _plain,
+    "cross_entropy_dice": lambda output, batch: _plain(output, batch) + dice(output.change, batch.change),
     "bctdnet": bctdnet_loss,
     "bctdnet_dice": lambda output, batch: bctdnet_loss(output, batch) + dice(output.change, batch.change),
+    "changeformer": partial(deep_supervision, weights=(0.5, 0.5, 0.5, 0.8, 1)),
+    "dminet": partial(deep_supervision, weights=(1, 1, 0.5, 0.5, 0)),  # the branches, and not their sum
+    "nested_unet": partial(deep_supervision, weights=(0.5, 0.5, 0.75, 0.75, 1), dice=0.5),
+    "every_output": partial(deep_supervision, dice=1.0),
+    "dtcdscn": dtcdscn_loss,
+    "seifnet": seifnet_loss,
+    "swinsunet": swinsunet_loss,
+    "sam_cd": lambda output, batch: _plain(output, batch) + semantic_change(output.latents, batch.change),
+    "cd_stmamba": lambda output, batch: _plain(output, batch) + 0.75 * lovasz(output.change, batch.change),
 }
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDTHS', 'PRIOR', 'BuildingPyramid', 'SymmetricDecoder', 'SmallBCTDNet']
 
-# %% ../../../nbs/api/models/bctdnet/small.ipynb #af5c5a91
+# %% ../../../nbs/api/models/bctdnet/small.ipynb #2d064f29
 from itertools import pairwise
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from ..base import ChangeNetwork, ChangeOutput
 from .network import attribute_logits
-from ..layers import conv_block, resize, timm_backbone
+from ..layers import conv_block, resize, resnet18, resnet_title
 
 WIDTHS = (32, 48, 64, 96)  # at strides 4 to 32
 PRIOR = -4.0
@@ -23,13 +23,13 @@ PRIOR = -4.0
 def _doubled(features: Tensor) -> Tensor:
     return functional.interpolate(features, scale_factor=2.0)  # nearest: a convolution follows anyway
 
-# %% ../../../nbs/api/models/bctdnet/small.ipynb #8628ef71
+# %% ../../../nbs/api/models/bctdnet/small.ipynb #d89216cd
 class BuildingPyramid(nn.Module):
     "One date's building features, with `WIDTHS` channels."
 
     def __init__(self, in_channels: int, pretrained: bool) -> None:
         super().__init__()
-        self.resnet = timm_backbone("resnet18.a1_in1k", in_channels, pretrained, out_indices=(1, 2, 3))
+        self.resnet = resnet18(in_channels, pretrained, stages=3)
         for stage in (self.resnet.layer1, self.resnet.layer2, self.resnet.layer3):
             del stage[1]
         self.context = nn.Sequential(
@@ -79,12 +79,12 @@ class SymmetricDecoder(nn.Module):
             decoded = self.steps[level](difference).relu()
         return torch.maximum(before, after) + decoded
 
-# %% ../../../nbs/api/models/bctdnet/small.ipynb #30ac96fa
+# %% ../../../nbs/api/models/bctdnet/small.ipynb #48b10463
 class SmallBCTDNet(ChangeNetwork):
     def __init__(self, in_channels: int = 3, task: str = "type", pretrained: bool = False) -> None:
         super().__init__(in_channels)
         self.task, width = task, WIDTHS[0]
-        self.encoder_title = f"trimmed ResNet-18, {'ImageNet' if pretrained else 'from scratch'}"
+        self.encoder_title = f"trimmed {resnet_title(pretrained)}"
         self.pyramid, self.bitemporal = BuildingPyramid(in_channels, pretrained), SymmetricDecoder()
         self.buildings = nn.Conv2d(width, 1, 1)
         # Four logits per cell, laid out at stride 2, give sharper corners than interpolation alone.

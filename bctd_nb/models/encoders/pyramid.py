@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['STRIDES', 'frozen_encoder', 'projection_to_stride']
 
-# %% ../../../nbs/api/models/encoders/pyramid.ipynb #acf91050
+# %% ../../../nbs/api/models/encoders/pyramid.ipynb #dbcd9e2a
 from torch import nn
 
 from ...errors import InputError, require_choice
+from .fastsam import FastSAM
 from .frozen import FrozenEncoder
 from .mobilesam import MobileSAM
 from .sam_vit import SamViT
@@ -25,11 +26,13 @@ def frozen_encoder(
     halved_stride: bool = False,
 ) -> FrozenEncoder:
     "`blocks` applies to SAM ViT-B, and `halved_stride` to MobileSAM."
-    require_choice("SAM encoder", name, ["mobilesam", "sam_vit_b"])
+    require_choice("SAM encoder", name, ["mobilesam", "sam_vit_b", "fastsam"])
     if name == "mobilesam":
         return MobileSAM(in_channels, pretrained, weights, halved_stride)
     if halved_stride:
         raise InputError(f"halved_stride applies to MobileSAM only, not to {name}.")
+    if name == "fastsam":
+        return FastSAM(in_channels, pretrained, weights)
     return SamViT(in_channels, pretrained, weights, blocks)
 
 
