@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['build_parser', 'main']
 
-# %% ../nbs/api/cli.ipynb #c60b8228
+# %% ../nbs/api/cli.ipynb #54b2ae39
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -41,14 +42,119 @@ def _add_reproduce(commands: Any) -> None:
     parser.add_argument("--devices", type=int, metavar="N", help="GPUs for each run")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the runs over a Dask cluster")
 
-# %% ../nbs/api/cli.ipynb #3b870527
+# %% ../nbs/api/cli.ipynb #b62897ae
+def _add_detect(commands: Any) -> None:
+    parser = _command(
+        commands, "detect", "scene.detection:detect", "Find new and demolished buildings in two images."
+    )
+    parser.add_argument("before", help="the earlier date: a file, a VRT or a folder of tiles")
+    parser.add_argument("after", help="the later date")
+    parser.add_argument("--out", metavar="DIR", required=True, help="where the four outputs go")
+    parser.add_argument("--gsd", type=float, metavar="M", help="metres per pixel, for pictures with no CRS")
+    parser.add_argument("--weights", metavar="FILE", help="a checkpoint, in place of the shipped model")
+    parser.add_argument(
+        "--mask",
+        "--cloud-mask",
+        dest="masks",
+        action="append",
+        metavar="FILE",
+        help="not zero under cloud; may be repeated",
+    )
+    parser.add_argument("--bands", help="band numbers: 3,2,1 for both dates, or 1,2,3/3,2,1 for each")
+    parser.add_argument("--min-area", type=float, metavar="M2", help="drop smaller changes (default: 12)")
+    parser.add_argument(
+        "--window", type=int, metavar="PX", help="the side of a window; smaller needs less memory"
+    )
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the windows over a Dask cluster")
+
+
+def _add_train(commands: Any) -> None:
+    parser = _command(
+        commands, "train", "experiments.own_data:train", "Train or fine-tune a network on a dataset."
+    )
+    parser.add_argument("dataset", help="a prepared dataset's name, or a folder of tiles")
+    parser.add_argument("--out", metavar="FILE", required=True, help="the .safetensors file to write")
+    parser.add_argument("--model", type=str.lower, help="a registry name (default: bctdnet_s)")
+    parser.add_argument(
+        "--init", nargs="?", const="shipped", metavar="FILE", help="fine-tune this, or the shipped model"
+    )
+    parser.add_argument("--arguments", metavar="TEXT", help="of the network, such as width=32")
+    parser.add_argument("--recipe", metavar="TEXT", help="such as epochs=10,learning_rate=1e-3")
+    parser.add_argument("--bands", help="a combination such as multi-4, or band names")
+    parser.add_argument(
+        "--no-pretrained", dest="pretrained", action="store_false", help="start from random weights"
+    )
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--data", metavar="DIR", help="the folder of datasets")
+    parser.add_argument("--devices", type=int, metavar="N", help="GPUs to share each batch between")
+
+
+def _add_evaluate(commands: Any) -> None:
+    parser = _command(commands, "evaluate", "evaluate:evaluation_text", "Score a result or a checkpoint.")
+    parser.add_argument("target", help="an output folder of detect, a checkpoint, or 'shipped'")
+    parser.add_argument("against", help="a label raster or polygons for a result; a dataset for a checkpoint")
+    parser.add_argument("--split", type=str.lower, help="of the dataset (default: test)")
+    parser.add_argument("--task", choices=["type", "binary"], help="whether the reference has change types")
+    parser.add_argument("--data", metavar="DIR", help="the folder of datasets")
+    parser.add_argument("--out", metavar="FILE", help="also write the scores as CSV")
+
+
+def _add_starters(commands: Any) -> None:
+    parser = _command(
+        commands, "demo", "starters:demo", "Try everything on a generated town, with no download."
+    )
+    parser.add_argument("--out", metavar="DIR", help="default: demo")
+    parser = _command(commands, "init", "starters:init", "Copy the notebooks and settings.ini into a folder.")
+    parser.add_argument("folder", nargs="?")
+
+# %% ../nbs/api/cli.ipynb #904a257f
+_PREPARE_OPTIONS: dict[str, dict[str, Any]] = {
+    "name": {"help": "what to call the dataset"},
+    "data": {"metavar": "DIR", "help": "the folder of datasets"},
+    "source": {"type": Path, "metavar": "DIR", "help": "where the files are"},
+    "date": {"dest": "dates", "nargs": 3, "action": "append", "metavar": ("YEAR", "IMAGERY", "FOOTPRINTS")},
+    "before": {"type": Path, "nargs": "+", "metavar": "FILE", "help": "the fine sensor first"},
+    "after": {"type": Path, "nargs": "+", "metavar": "FILE"},
+    "label": {"type": Path, "metavar": "FILE", "help": "a raster or polygons of the changes"},
+    "gsd": {"type": float, "metavar": "M", "help": "metres per pixel"},
+    "tile": {"type": int, "metavar": "PX"},
+    "seed": {"type": int},
+    "split": {"choices": ["random", "blocks"]},
+    "task": {"choices": ["type", "binary"], "help": "by default, read from the labels"},
+    "review": {"type": Path, "metavar": "FILE", "help": "doubtful.gpkg with your decisions"},
+    "earlier": {"help": "Image1 or Image2"},
+    "keep-unchanged": {"action": "store_true"},
+}
+_PREPARE_KINDS = {
+    "town": ("dated imagery and footprints", "name! date! gsd tile seed review"),
+    "folders": ("tiles in A, B and label folders", "name! source! gsd task"),
+    "sensors": ("a fine sensor and coarse ones", "name! before! after! label! gsd tile seed keep-unchanged"),
+    "ms-hs-bcd": ("download and verify the band study's data", "source"),
+    "whu-mcd": ("build WHU-MCD from WHU-CD", "source! split seed review"),
+    "s2looking": ("read S2Looking", "source! earlier!"),
+}
+
+
+def _add_prepare(commands: Any) -> None:
+    summary = "Build, check and pack a dataset."
+    kinds = commands.add_parser("prepare", help=summary, description=summary).add_subparsers(
+        dest="kind", required=True
+    )
+    for kind, (about, options) in _PREPARE_KINDS.items():
+        parser = _command(kinds, kind, "data.prepare:prepare", about)
+        for option in [*options.split(), "data"]:
+            parser.add_argument(
+                f"--{option.rstrip('!')}", required="!" in option, **_PREPARE_OPTIONS[option.rstrip("!")]
+            )
+
+# %% ../nbs/api/cli.ipynb #23c9f27b
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "bctd", description="Find new and demolished buildings between two dates."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_reproduce,):
+    for add in (_add_starters, _add_detect, _add_evaluate, _add_prepare, _add_train, _add_reproduce):
         add(commands)
     return parser
 
@@ -65,3 +171,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("bctd: interrupted. Run the same command to continue.", file=sys.stderr)
         return 130
     return 0
+
+# %% ../nbs/api/cli.ipynb #6023bc80
+if __name__ == "__main__":
+    sys.exit(main())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pad', 'random_window', 'TrainingCrops', 'Batch', 'collate']
 
-# %% ../../nbs/api/data/crops.ipynb #4b0b84d1
+# %% ../../nbs/api/data/crops.ipynb #b726cf61
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .augment import Augmentation, augment
 from .packed import PackedDataset
-from .pairs import UNKNOWN, Pair
+from .pairs import REVERSED, UNKNOWN, Pair, reverse
 
 
 def pad(pair: Pair, side: int) -> Pair:
@@ -49,7 +49,7 @@ def random_window(
             corner = (point - random.integers(side, size=2)).clip(0, np.maximum(size - side, 0))
     return pad(pair.window(corner[0], corner[1], side, side), side)
 
-# %% ../../nbs/api/data/crops.ipynb #b7daf2ba
+# %% ../../nbs/api/data/crops.ipynb #3b041347
 @lru_cache(maxsize=2)
 def _order(seed: int, visit: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, visit, count]).permutation(count)
@@ -72,6 +72,8 @@ class TrainingCrops:
         crop = random_window(
             pair, self.side, random, pair.change if random.random() < self.change_bias else None
         )
+        if crop.name.endswith(REVERSED):  # start from the true order, so that `reversal` alone decides
+            crop = reverse(crop, self.dataset.info.task)
         return augment(crop, self.augmentation, self.dataset.info.task, random)
 
 # %% ../../nbs/api/data/crops.ipynb #5fa8632f

@@ -70,29 +70,35 @@ def decode_typed(pixels: np.ndarray, name: object) -> np.ndarray:
         )
     return np.where(grey, UNKNOWN, labels).astype(np.uint8)
 
-# %% ../../nbs/api/data/labels.ipynb #d137c068
+# %% ../../nbs/api/data/labels.ipynb #6d7a7173
 @dataclass(frozen=True)
 class LabelFormat:
     task: str  # of the labels that `decode` returns
     classes: bool  # whether grey values are classes, so that 255 is unknown
+    coloured: bool  # whether any label is in colour, so that mid grey is unknown
 
     def decode(self, pixels: np.ndarray, name: object) -> np.ndarray:
         if pixels.ndim == 2 and not self.classes:
-            return decode_binary(pixels, name)
+            mask = decode_binary(pixels, name)
+            if self.task == "type" and self.coloured and (pixels == UNKNOWN).any():
+                raise InputError(
+                    f"{name} is a white mask without types, among coloured labels. Colour it green or red."
+                )
+            return np.where(pixels == COLOURS[UNKNOWN][0], UNKNOWN, mask) if self.coloured else mask
         labels = decode_typed(np.where(np.isnan(pixels) | (pixels < 0), np.uint8(UNKNOWN), pixels), name)
         return labels if self.task == "type" else untyped(labels)
 
 
 def survey_labels(labels: Iterable[np.ndarray], task: str | None = None) -> LabelFormat:
     "How to read these label pixels. Unless told, the task is 'type' if any of them shows a type."
-    typed = classes = False
+    typed = classes = coloured = False
     for pixels in labels:
         if pixels.ndim == 3:
-            typed = True
+            typed = coloured = True
         elif ((pixels > 0) & (pixels <= REPLACED)).any() and not ((pixels > 15) & (pixels < UNKNOWN)).any():
             shows_type = bool(((pixels > 1) & (pixels < UNKNOWN)).any())
             typed, classes = typed or shows_type, classes or shows_type or bool((pixels == UNKNOWN).any())
-    return LabelFormat(task or ("type" if typed else "binary"), classes)
+    return LabelFormat(task or ("type" if typed else "binary"), classes, coloured)
 
 
 def read_label_pixels(path: Path) -> np.ndarray:

@@ -47,7 +47,7 @@ class Entry:
     width: int
     pixels: dict[str, int] = field(default_factory=dict)
 
-# %% ../../nbs/api/data/packed.ipynb #059eacf0
+# %% ../../nbs/api/data/packed.ipynb #93ac596b
 @dataclass(frozen=True)
 class PackedDataset:
     "The pairs of a packed folder, as read-only views."
@@ -64,6 +64,15 @@ class PackedDataset:
 
     def __getstate__(self) -> dict[str, object]:  # loader processes map the file themselves
         return {name: value for name, value in vars(self).items() if name != "_bytes"}
+
+    def __str__(self) -> str:
+        lines = [f"{self.info.title}: {self.info.task} labels; bands {', '.join(self.info.bands)}"]
+        for split, totals in self.statistics().items():
+            shares = (
+                f"{totals[name] / max(1, totals['labelled']):.1%} {name}" for name in CLASSES[self.info.task]
+            )
+            lines.append(f"  {split}: {totals['pairs']:,} pairs, {', '.join(shares)}")
+        return "\n".join([*lines, f"Packed in {self.path.parent}"])
 
     def __len__(self) -> int:
         return len(self.entries)

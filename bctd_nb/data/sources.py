@@ -5,12 +5,15 @@
 # %% auto #0
 __all__ = ['MissingDataError', 'Source']
 
-# %% ../../nbs/api/data/sources.ipynb #b620d8b8
+# %% ../../nbs/api/data/sources.ipynb #e8eb8213
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from filelock import FileLock
+
 from .. import __version__
+from .leaks import refuse_leaks
 from .packed import DatasetInfo, PackedDataset, open_packed, pack
 from .pairs import Pair
 from ..errors import InputError
@@ -27,10 +30,13 @@ class Source:
     files: Sequence[Path]  # everything that `pairs` reads
     pairs: Callable[[], Iterable[Pair]]
 
+    def pack(self, folder: Path) -> PackedDataset:
+        return pack(refuse_leaks(self.pairs()), self.info, folder)
+
     def packed(self, cache: Path) -> PackedDataset:
         "The packed copy under `cache`, made now if these exact files have none."
         stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
         folder = cache / digest([asdict(self.info), stamps, __version__])
-        if (folder / "index.json").exists():
-            return open_packed(folder)
-        return pack(self.pairs(), self.info, folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):  # parallel runs all ask at once
+            return open_packed(folder) if (folder / "index.json").exists() else self.pack(folder)

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['GSD', 'CRS', 'TRANSFORM', 'LOT', 'ROAD', 'ROOFS', 'SYNTHETIC_NOTE', 'House', 'Town', 'make_town', 'town_pairs',
-           'synthetic_town']
+           'synthetic_town', 'synthetic_bands']
 
-# %% ../../nbs/api/data/town.ipynb #43504511
+# %% ../../nbs/api/data/town.ipynb #bfa256f7
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -19,8 +19,9 @@ from rasterio.features import rasterize
 from rasterio.transform import from_origin
 from shapely import affinity
 
+from .bands import ALL_BANDS
 from .packed import DatasetInfo
-from .pairs import DEMOLISHED, NEW, SPLITS, Pair
+from .pairs import DEMOLISHED, NEW, SPLITS, Pair, untyped
 from .rasters import write_raster
 from .sources import Source
 
@@ -148,7 +149,7 @@ def make_town(seed: int = 0, side: int = 512) -> Town:
     change = (NEW * (stands > stood) + DEMOLISHED * (stood > stands)).astype(np.uint8)
     return Town(Pair(f"town-{seed}", before, after, change, stood, stands), houses)
 
-# %% ../../nbs/api/data/town.ipynb #e4e14580
+# %% ../../nbs/api/data/town.ipynb #19d1a603
 SYNTHETIC_NOTE = (
     "Synthetic imagery: these numbers show that the pipeline runs, and say nothing about any method."
 )
@@ -164,3 +165,22 @@ def synthetic_town(root: Path) -> Source:
     "The offline dataset. It reads nothing from `root`."
     info = DatasetInfo("Synthetic town", gsd=GSD, tile=128, note=SYNTHETIC_NOTE)
     return Source(info, [], lambda: town_pairs(128, (24, 2, 4)))
+
+
+def _fifteen_bands(image: np.ndarray) -> np.ndarray:
+    coarse = np.asarray(Image.fromarray(image).filter(ImageFilter.GaussianBlur(2)))
+    mixtures = np.random.default_rng(0).dirichlet([0.5] * 3, len(ALL_BANDS) - 6).T
+    return np.dstack([image, coarse, (coarse @ mixtures).astype(np.uint8)])
+
+
+def synthetic_bands(root: Path) -> Source:
+    "The band study's offline dataset: binary labels, and blurred mixtures of the colours as further bands."
+
+    def pairs() -> Iterator[Pair]:
+        for number, pair in enumerate(town_pairs(128, (24, 2, 4))):
+            before, after = _fifteen_bands(pair.before), _fifteen_bands(pair.after)
+            yield Pair(f"{number // 6}_{number % 6}", before, after, untyped(pair.change), split=pair.split)
+
+    return Source(
+        DatasetInfo("Synthetic bands", "binary", ALL_BANDS, GSD, 128, note=SYNTHETIC_NOTE), [], pairs
+    )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compare_with_committed', 'reproduce']
 
-# %% ../../nbs/api/experiments/reproduce.ipynb #0037eec4
+# %% ../../nbs/api/experiments/reproduce.ipynb #87db218b
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import pandas as pd
 from ..errors import InputError, require_choice
 from .figures.style import PALETTES
 from .page import write_page
+from .plan import describe_plan
 from .specs import RunSpec
 from .studies.items import select_items
 from .sweep import execute, paper_notebook, sweep
@@ -34,7 +35,7 @@ def compare_with_committed(specs: list[RunSpec], fresh: Workspace) -> pd.DataFra
         lines.append({"run": str(spec), "committed": earlier, "retrained": now, "difference": now - earlier})
     return pd.DataFrame(lines).round(2)
 
-# %% ../../nbs/api/experiments/reproduce.ipynb #ff91e623
+# %% ../../nbs/api/experiments/reproduce.ipynb #344d9856
 def reproduce(
     profile: str = "cpu",
     only: str | Sequence[str] | None = None,
@@ -42,16 +43,19 @@ def reproduce(
     out: Folder = None,
     train: bool = True,
     retrain: bool = False,
+    dry_run: bool = False,
     scheduler: str | None = None,
     devices: int = 1,
     palette: str = "paper",
-) -> Path:
-    "Regenerate tables and figures, and return the path of the page that shows them."
+) -> Path | str:
+    "Regenerate tables and figures, and return the path of their page. A dry run returns its plan."
     require_choice("palette", palette, PALETTES)
     if data and not Path(data).is_dir():
         raise InputError(f"{data}: no such data folder. Check the path.")
     items, workspace = select_items(only), Workspace(profile, data, out, fresh=retrain)
     specs = workspace.runs_of(table for item in items.values() for table in item.needs)
+    if dry_run:
+        return describe_plan(specs, workspace)
     lacking = [spec for spec in specs if not workspace.record(spec)]
     work = [spec for spec in lacking if train and workspace.dataset(spec.dataset)]
     print(f"{len(specs)} runs: {len(specs) - len(lacking)} recorded, {len(work)} to train.")

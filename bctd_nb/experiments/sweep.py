@@ -55,7 +55,7 @@ def execute(notebook: Path, parameters: dict[str, Any], what: str, root: Path, w
         return Failure(what, "the kernel died, probably for lack of memory", executed)
     return None
 
-# %% ../../nbs/api/experiments/sweep.ipynb #ae572e2a
+# %% ../../nbs/api/experiments/sweep.ipynb #75a82b6a
 def _attempt(
     batches: list[list[RunSpec]], workspace: Workspace, devices: int, scheduler: str | None
 ) -> Iterator[Failure | None]:
@@ -82,8 +82,9 @@ def sweep(
 ) -> list[Failure]:
     "Train the runs, and return those that failed."
     failures, size = [], workspace.profile.runs_per_kernel
-    for spec in [spec for spec in specs if not isinstance(model_entry(spec.model).build, str)]:
-        workspace.train(spec, devices)  # a class registered in this process is unknown to any other
+    for spec in specs:
+        if getattr(model_entry(spec.model).build, "__module__", "") == "__main__":
+            workspace.train(spec, devices)  # a class defined in this notebook is unknown to any other kernel
     while specs := [spec for spec in specs if not workspace.record(spec)]:
         batches = [specs[start : start + size] for start in range(0, len(specs), size)]
         outcomes = list(_attempt(batches, workspace, devices, scheduler))

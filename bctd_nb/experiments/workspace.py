@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Folder', 'Workspace']
 
-# %% ../../nbs/api/experiments/workspace.ipynb #7017d113
+# %% ../../nbs/api/experiments/workspace.ipynb #7f6a3204
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,10 +25,16 @@ class Workspace:
     "With `fresh`, committed records are ignored and new ones go to `out/retrained`."
 
     def __init__(
-        self, profile: str = "cpu", data: Folder = None, out: Folder = None, fresh: bool = False
+        self,
+        profile: str = "cpu",
+        data: Folder = None,
+        out: Folder = None,
+        fresh: bool = False,
+        palette: str = "paper",
     ) -> None:
         settings = load_settings()
         self.profile, self.work, self.fresh = settings.profile(profile), settings.path("work"), fresh
+        self.palette = palette  # of the change maps in figures
         self.data = Path(data or settings.path("data")).resolve()
         self.out = Path(out or self.profile.out).resolve() / ("retrained" if fresh else "")
         self.committed = [] if fresh else [settings.path("results") / "runs", resources() / "results/runs"]

@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = ['MODELS', 'ModelEntry', 'register_model', 'list_models', 'model_entry', 'default_arguments', 'create_model']
 
-# %% ../../nbs/api/models/registry.ipynb #f1ced2fb
+# %% ../../nbs/api/models/registry.ipynb #48b14c82
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
@@ -55,20 +58,27 @@ MODELS = {
     "unet": _ours("U-Net", "baselines.unet:UNet", "cross_entropy_dice"),
 }
 
-# %% ../../nbs/api/models/registry.ipynb #ab5d7407
+# %% ../../nbs/api/models/registry.ipynb #5ffbdfdf
 def register_model(name: str, build: Callable[..., nn.Module], title: str = "", **facts: Any) -> None:
     "Add your own network. `facts` are further fields of `ModelEntry`."
     MODELS[name] = ModelEntry(title or name, build, **facts)
 
 
 def list_models() -> list[str]:
-    "The names that `create_model` knows."
+    "The names that `create_model` knows, with those that the modules in `BCTD_PLUGINS` register."
+    for module in os.environ.get("BCTD_PLUGINS", "").replace(",", " ").split():
+        if find_spec(module.split(".")[0]) is None:
+            raise InputError(
+                f"BCTD_PLUGINS names {module}, which cannot be imported. Add its folder to PYTHONPATH."
+            )
+        import_module(module)
     return list(MODELS)
 
 
 def model_entry(name: str) -> ModelEntry:
     "The registry's entry for `name`."
-    require_choice("model", name, MODELS)
+    if name not in MODELS:
+        require_choice("model", name, list_models())
     return MODELS[name]
 
 
@@ -91,6 +101,11 @@ def create_model(
     require_choice("task", task, CLASS_COUNTS)
     # Defaults are stored too, so that a checkpoint outlives a change of default.
     arguments = {"in_channels": in_channels, "task": task, **default_arguments(name), **arguments}
+    for key in {"in_channels", "width", "sam_blocks"} & set(arguments):
+        if type(arguments[key]) is not int or arguments[key] < (4 if key == "width" else 1):
+            raise InputError(
+                f"{name}'s {key} is {arguments[key]!r}. Give a whole number; a width starts at 4."
+            )
     try:
         inspect.signature(_builder(name)).bind(pretrained=pretrained, **arguments)
     except TypeError as error:

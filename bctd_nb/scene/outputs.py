@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Assembled', 'write_changes', 'assemble']
 
-# %% ../../nbs/api/scene/outputs.ipynb #816fdc5b
+# %% ../../nbs/api/scene/outputs.ipynb #5a324651
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +19,8 @@ from rasterio.errors import NotGeoreferencedWarning
 from rasterio.windows import Window
 
 from ..data.pairs import COLOURS, UNKNOWN
-from .polygons import TYPE_NAMES, Tracer, change_frame
+from ..data.tracing import Tracer
+from .polygons import TYPE_NAMES, change_frame
 from .prediction import Block, Job, scaled_window
 
 

@@ -51,7 +51,7 @@ def _notes(job: Job) -> list[str]:
         notes[note] = imagery.tiles[0].assumed_order
     return [note for note, applies in notes.items() if applies]
 
-# %% ../../nbs/api/scene/result.ipynb #22903fd7
+# %% ../../nbs/api/scene/result.ipynb #4ce18a33
 def summarise(job: Job, assembled: Assembled) -> dict[str, Any]:
     scene, changes, shift = job.scene, assembled.changes, job.scene.shift
     areas = {name: changes.area_m2[changes["type"] == name] for name in TYPE_NAMES[job.card.task].values()}
@@ -96,10 +96,11 @@ class Detection:
         counts, areas = self.summary["counts"], self.summary["areas_m2"]
         totals = ", ".join(f"{count:,} {name} ({areas[name]:,.0f} m²)" for name, count in counts.items())
         unseen = f"{self.summary['unobserved_share']:.1%} not observed"
-        return "\n".join(
-            [f"{totals}; {unseen}.", *self.summary["notes"], f"Report: {self.folder / 'report.html'}"]
-        )
+        return "\n".join([f"{totals}; {unseen}.", *self.summary["notes"]])
+
+    def __str__(self) -> str:
+        return f"{self!r}\nReport: {self.folder / 'report.html'}"
 
     def _repr_html_(self) -> str:
-        totals = html.escape(repr(self).rpartition("\n")[0])
+        totals = html.escape(repr(self))
         return f'<img alt="Before and after" style="max-width:100%" src="{data_url(self.picture)}"><pre>{totals}</pre>'

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Blocks', 'count_scene', 'score_frame', 'score_detection']
 
-# %% ../../nbs/api/scene/scoring.ipynb #52b3de43
+# %% ../../nbs/api/scene/scoring.ipynb #1e0a31e4
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -21,9 +21,10 @@ from ..data.matching import count_buildings
 from ..data.pairs import CLASSES, REPLACED, UNKNOWN, untyped
 from ..data.rasters import open_raster
 from ..data.tiles import grid_of
+from ..data.tracing import Tracer
 from ..data.vectors import VECTOR_SUFFIXES, burn, read_polygons
 from ..errors import InputError, require_choice
-from .polygons import TYPE_NAMES, Tracer
+from .polygons import TYPE_NAMES
 from ..training.metrics import METRICS, count_pixels, scores
 
 Blocks = Iterable[tuple[Window, np.ndarray, np.ndarray]]  # predicted, then true labels

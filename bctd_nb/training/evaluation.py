@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BATCH_PIXELS', 'tiles', 'predict_tiles', 'Evaluation', 'evaluate']
 
-# %% ../../nbs/api/training/evaluation.ipynb #cc03c6c4
+# %% ../../nbs/api/training/evaluation.ipynb #22a8d087
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice, product
@@ -16,7 +16,7 @@ from torch import nn
 
 from ..data.crops import Batch, collate
 from ..data.packed import PackedDataset
-from ..data.pairs import CLASSES, Pair, reverse
+from ..data.pairs import CLASSES, REVERSED, Pair, reverse
 from ..models.base import change_probabilities, decide
 from .metrics import count_pixels
 
@@ -32,7 +32,7 @@ def tiles(dataset: PackedDataset) -> Iterator[Pair]:
             tile = replace(pair.window(top, left, side, side), name=f"{pair.name}@{top},{left}", block=block)
             yield tile
             if dataset.info.both_directions:
-                yield replace(reverse(tile, dataset.info.task), name=f"{tile.name} reversed")
+                yield replace(reverse(tile, dataset.info.task), name=tile.name + REVERSED)
 
 
 def predict_tiles(

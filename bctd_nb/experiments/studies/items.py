@@ -5,19 +5,25 @@
 # %% auto #0
 __all__ = ['Item', 'all_items', 'select_items']
 
-# %% ../../../nbs/api/experiments/studies/items.ipynb #26f2e0c4
+# %% ../../../nbs/api/experiments/studies/items.ipynb #7306fcf7
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from ...data.bands import BAND_FACTS, BAND_SETS, GF1
 from ...errors import require_choice
+from ..figures import architectures, curves, predictions, study_area
 from ..figures.style import Plate
-from .design import ScoreTable
+from . import band_study, bctdnet
+from .design import Row, ScoreTable
 from .inventory import SCORE_TABLES
+from ..tables import audit, claims, facts
 from ..tables.scores import score_table
 from ..tables.table import Table
 from ..workspace import Workspace
+from ...models.registry import model_entry
+from ...settings import PAPERS
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,84 @@ class Item:
     needs: Sequence[ScoreTable] = ()
 
 
+def _figure(
+    number: int, title: str, draw: Callable[..., Plate], *facts: object, needs: Sequence[ScoreTable] = ()
+) -> dict[str, Item]:
+    return {f"figure{number:02}": Item(partial(draw, f"Figure {number}. {title}", *facts), needs)}
+
+
+def _predictions(
+    number: int, title: str, paper: str, dataset: str, rows: list[Row], rule: str = "typical"
+) -> dict[str, Item]:
+    needs = [ScoreTable(paper, 0, title, (dataset,), rows)]
+    return _figure(number, title, predictions.prediction_figure, paper, dataset, rows, rule, needs=needs)
+
+# %% ../../../nbs/api/experiments/studies/items.ipynb #972cee6e
+def _bctdnet_items() -> dict[str, Item]:
+    methods = SCORE_TABLES["bctdnet/table03"]
+    items = {"table03": Item(partial(facts.methods_table, methods), [methods])}
+    items |= _figure(1, "What a sample holds", predictions.sample_figure)
+    items |= _figure(2, "BCTDNet", architectures.bctdnet_figure)
+    items |= _figure(3, "The interactive attention module", architectures.attention_figure)
+    heads, supervision = bctdnet.HEADS[::2], bctdnet.EXTRACTION
+    for offset, dataset in enumerate(("jinan-mcd", "whu-mcd")):
+        items[f"table{1 + offset:02}"] = Item(partial(facts.dataset_table, 1 + offset, dataset))
+        items |= _predictions(4 + offset, "Predictions of all methods", "bctdnet", dataset, bctdnet.METHODS)
+        items |= _predictions(6 + offset, "Without and with the AAS", "bctdnet", dataset, heads)
+        items |= _predictions(
+            8 + offset, "Without and with extraction supervision", "bctdnet", dataset, supervision
+        )
+    items |= _predictions(10, "The AAS in hard scenes", "bctdnet", "whu-mcd", heads, "hard")
+    return items | _predictions(
+        11, "Extraction supervision in dense scenes", "bctdnet", "whu-mcd", supervision, "dense"
+    )
+
+
+def _band_study_items() -> dict[str, Item]:
+    def tables(first: int, last: int) -> list[ScoreTable]:
+        return [SCORE_TABLES[f"ms-hs-bcd/table{number}"] for number in range(first, last + 1)]
+
+    listings = {"GF-1's bands": GF1[::-1], "Sentinel-2's bands": tuple(BAND_FACTS)[len(GF1) :]}
+    listings |= {f"The combination {name}": bands for name, bands in BAND_SETS.items()}
+    items = {
+        f"table{n:02}": Item(partial(facts.band_table, n, *listing))
+        for n, listing in enumerate(listings.items(), 1)
+    }
+    items["table11"] = Item(facts.environment_table)
+    items |= _figure(1, "The study area", study_area.area_figure)
+    items |= _figure(2, "The workflow", study_area.workflow_figure)
+    items |= _figure(3, "MSF-Net", architectures.msf_figure)
+    items |= _figure(4, "The Siamese UNet++ family", architectures.nested_figure)
+    items |= _figure(5, "SNUNet-CD", architectures.snunet_figure)
+    items |= _figure(6, "NestNet", architectures.nestnet_figure)
+    items |= _figure(7, "Training loss on GF-1", curves.loss_figure, ["gf1-3"], needs=tables(12, 12))
+    items |= _predictions(8, "Predictions on GF-1", "ms-hs-bcd", "ms-hs-bcd", tables(12, 12)[0].rows)
+    items |= _figure(
+        9, "Training loss on Sentinel-2", curves.loss_figure, band_study.SENTINEL_SETS, needs=tables(13, 18)
+    )
+    items |= _figure(
+        10,
+        "Training loss on both sensors",
+        curves.loss_figure,
+        band_study.MULTISOURCE_SETS,
+        needs=tables(19, 24),
+    )
+    for number, table in enumerate(tables(19, 24), 11):
+        title = f"Predictions of {model_entry(table.rows[0].model).title}"
+        items |= _predictions(number, title, "ms-hs-bcd", "ms-hs-bcd", table.rows)
+    return items | _figure(17, "Scores by band combination", curves.summary_bars, needs=tables(19, 24))
+
+
 def all_items() -> dict[str, Item]:
-    return {name: Item(partial(score_table, table), [table]) for name, table in SCORE_TABLES.items()}
+    "Each paper's tables and then its figures, followed by the claims and the audit."
+    items = {name: Item(partial(score_table, table), [table]) for name, table in SCORE_TABLES.items()}
+    for paper, own in zip(PAPERS, (_bctdnet_items(), _band_study_items()), strict=True):
+        items |= {f"{paper}/{name}": item for name, item in own.items()}
+    items = dict(sorted(items.items(), key=lambda named: named[0].replace("/table", "/a")))
+    for paper in PAPERS:
+        needs = [table for table in SCORE_TABLES.values() if table.paper == paper]
+        items[f"claims/{paper}"] = Item(partial(claims.claims_table, paper), needs)
+    return items | {f"audit/{check}": Item(partial(audit.audit_table, check)) for check in audit.CHECKS}
 
 # %% ../../../nbs/api/experiments/studies/items.ipynb #f790db5a
 def select_items(only: str | Sequence[str] | None) -> dict[str, Item]:

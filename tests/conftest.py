@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from bctd_nb.data.town import make_town
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Real imagery, which the repository may not hold. data/README.md describes the folder."""
+    folder = Path(os.environ.get("BCTD_SAMPLES", "absent")).resolve()
+    if not folder.is_dir():
+        pytest.skip("set BCTD_SAMPLES to a folder of real imagery")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def town():
+    return make_town(seed=11, side=440)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    """No test sees the checkout's data or leaves work in it."""
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,28 @@
+"""Every example in every notebook, in this process so that torch is imported once."""
+
+import json
+import sys
+
+import pytest
+from helpers import ROOT
+from nbdev.test import test_nb as run_notebook
+
+from bctd_nb.models import registry
+
+NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+PARAMETERISED = [path for path in NOTEBOOKS if path.parent.name == "paper"]  # `bctd reproduce` runs these
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in NOTEBOOKS if path not in PARAMETERISED], ids=lambda path: path.stem
+)
+def test_examples_hold(path, monkeypatch):
+    monkeypatch.setattr(registry, "MODELS", dict(registry.MODELS))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
+    assert run_notebook(path, profile=False)[0]
+
+
+@pytest.mark.parametrize("path", PARAMETERISED, ids=lambda path: path.stem)
+def test_parameters_stay_tagged(path):
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    assert sum(cell["metadata"].get("tags") == ["parameters"] for cell in cells) == 1

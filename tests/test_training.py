@@ -1,0 +1,139 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import BCTD, ROOT, kill_when
+
+from bctd_nb import create_model, load_model
+from bctd_nb.cli import main
+from bctd_nb.data.catalogue import open_dataset
+from bctd_nb.data.packed import DatasetInfo, pack
+from bctd_nb.data.pairs import DEMOLISHED, REVERSED, Pair
+from bctd_nb.errors import InputError
+from bctd_nb.experiments.records import decode_masks, load_records
+from bctd_nb.experiments.runs import train_run
+from bctd_nb.experiments.specs import RunSpec
+from bctd_nb.training import objectives
+from bctd_nb.training.evaluation import evaluate
+from bctd_nb.training.fit import fit
+from bctd_nb.training.metrics import count_pixels, scores
+from bctd_nb.training.module import training_crops
+from bctd_nb.training.recipe import Recipe, make_recipe
+
+SHORT = Recipe(epochs=2, steps=2, crop=64, batch_size=4)
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return open_dataset("synthetic", Path(), tmp_path_factory.mktemp("packed"))
+
+
+def test_a_killed_run_ends_where_an_uninterrupted_one_does():
+    # ChangeFormer has dropout and stochastic depth, so random state matters as well as data order.
+    command = ["train", "synthetic", "--model", "changeformer", "--arguments", "width=8"]
+    command += ["--recipe", "epochs=4,steps=3,crop=64,batch_size=2"]
+    assert main([*command, "--out", "whole.safetensors"]) == 0
+    kill_when(
+        lambda: any(Path("work").glob("training/*/resume.ckpt")), *command, "--out", "killed.safetensors"
+    )
+    assert not Path("killed.safetensors").exists()
+    resumed = subprocess.run(
+        [*BCTD, *command, "--out", "killed.safetensors"], capture_output=True, text=True, check=True
+    )
+
+    assert "Epoch 1 of 4" not in resumed.stdout and "Epoch 4 of 4" in resumed.stdout
+    whole, killed = (load_model(f"{name}.safetensors").state_dict() for name in ("whole", "killed"))
+    assert all(torch.equal(whole[key], killed[key]) for key in whole)
+
+
+def test_the_best_validation_epoch_is_kept(dataset, monkeypatch):
+    model, seen, verdicts = create_model("snunet", width=4), [], iter([10, 90, 50])
+
+    def scripted(module):
+        seen.append(module.model.classifier.weight.detach().clone())
+        return np.array([[[hits := next(verdicts), 100 - hits, 0]]])
+
+    monkeypatch.setattr("bctd_nb.training.module.ChangeModule.validation_counts", scripted)
+    fit(model, dataset, replace(SHORT, epochs=3), Path("run"), progress=False)
+    assert torch.equal(model.classifier.weight, seen[1]) and not torch.equal(seen[1], seen[2])
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(dataset, monkeypatch):
+    monkeypatch.setitem(objectives.OBJECTIVES, "every_output", lambda output, batch: output.change.sum() / 0)
+    with pytest.raises(InputError, match=r"loss became .* step 0"):
+        train_run(
+            RunSpec("synthetic", "snunet", {"width": 4}, SHORT),
+            dataset,
+            Path("runs"),
+            Path("work"),
+            progress=False,
+        )
+    assert not Path("runs").exists()
+
+
+def test_background_never_counts():
+    actual = np.zeros((100, 100), np.uint8)
+    actual[0, 0] = 1
+    assert scores(count_pixels(0 * actual, actual, 2)[None])[-1].tolist() == [0, 0, 0, 0]
+
+
+def test_without_reversal_a_reversed_dataset_trains_in_the_true_order():
+    image = np.zeros((32, 32, 3), np.uint8)
+    pairs = [Pair(f"tile{REVERSED}", image, image, np.full((32, 32), DEMOLISHED, np.uint8))]
+    crops = training_crops(
+        pack(pairs, DatasetInfo("One"), Path("packed")), make_recipe(reversal=False, crop=32), 0
+    )
+    assert {int(crops[index].change.max()) for index in range(10)} == {1}
+
+
+def test_two_processes_count_every_tile_once(dataset):
+    # Three validation tiles: a padded sampler would count one of them twice.
+    pairs = [replace(pair, split="val") if index == 0 else pair for index, pair in enumerate(dataset)]
+    odd = pack(pairs, dataset.info, Path("packed"))
+    spec = RunSpec(
+        "odd",
+        "bctdnet",
+        {"encoder": "cnn", "width": 16},
+        replace(SHORT, epochs=1, steps=30, learning_rate=0.01, change_bias=1.0),
+    )
+    record = train_run(spec, odd, Path("runs"), Path("work"), devices=2, progress=False)
+
+    model = load_model(f"work/{record.key}/model.safetensors")
+    assert (
+        0
+        < record.val_f1
+        == pytest.approx(scores(np.array(evaluate(model, odd.split("val")).counts))[-1, 1], abs=0.05)
+    )
+    assert len(set(record.test["names"])) == len(record.test["names"]) == 4
+    assert record.counts[:, 0, ::2].sum() == odd.statistics()["test"]["new"]
+
+
+def test_models_and_training_need_no_gis_or_jupyter(dataset):
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["rasterio", "geopandas", "shapely", "papermill", "IPython", "nbformat"]))
+from pathlib import Path
+from bctd_nb import create_model
+from bctd_nb.data.packed import open_packed
+from bctd_nb.training.fit import fit
+from bctd_nb.training.recipe import Recipe
+dataset = open_packed(Path({json.dumps(str(dataset.path.parent))}))
+assert fit(create_model("bctdnet_s"), dataset, Recipe(epochs=1, steps=1, crop=64), Path("run"), progress=False)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("record", load_records(ROOT / "results/runs"), ids=lambda record: record.key)
+def test_committed_records_are_current_and_whole(record):
+    """Fails if a default or a revision changes under a committed record."""
+    assert RunSpec.from_json(record.spec).key(record.dataset["fingerprint"]) == record.key
+    masks = decode_masks(record.test["masks"])
+    assert len(masks) == len(record.counts) == len(record.test["blocks"])
+    assert all(
+        (mask & 1).sum() >= counts[0, :2].sum() for mask, counts in zip(masks, record.counts, strict=True)
+    )
