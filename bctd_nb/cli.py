@@ -42,7 +42,7 @@ def _add_reproduce(commands: Any) -> None:
     parser.add_argument("--devices", type=int, metavar="N", help="GPUs for each run")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the runs over a Dask cluster")
 
-# %% ../nbs/api/cli.ipynb #b62897ae
+# %% ../nbs/api/cli.ipynb #e9f92b65
 def _add_detect(commands: Any) -> None:
     parser = _command(
         commands, "detect", "scene.detection:detect", "Find new and demolished buildings in two images."
@@ -99,6 +99,16 @@ def _add_evaluate(commands: Any) -> None:
     parser.add_argument("--out", metavar="FILE", help="also write the scores as CSV")
 
 
+def _add_bench(commands: Any) -> None:
+    parser = _command(
+        commands, "bench", "benchmark:bench", "Time prediction and training beside their baselines."
+    )
+    parser.add_argument(
+        "--job", dest="jobs", action="append", choices=["forward", "scene", "training"], help="default: all"
+    )
+    parser.add_argument("--side", type=int, metavar="PX", help="of the scene (default: 8192)")
+
+
 def _add_starters(commands: Any) -> None:
     parser = _command(
         commands, "demo", "starters:demo", "Try everything on a generated town, with no download."
@@ -147,14 +157,22 @@ def _add_prepare(commands: Any) -> None:
                 f"--{option.rstrip('!')}", required="!" in option, **_PREPARE_OPTIONS[option.rstrip("!")]
             )
 
-# %% ../nbs/api/cli.ipynb #23c9f27b
+# %% ../nbs/api/cli.ipynb #04e6c2ba
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "bctd", description="Find new and demolished buildings between two dates."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_starters, _add_detect, _add_evaluate, _add_prepare, _add_train, _add_reproduce):
+    for add in (
+        _add_starters,
+        _add_detect,
+        _add_evaluate,
+        _add_prepare,
+        _add_train,
+        _add_reproduce,
+        _add_bench,
+    ):
         add(commands)
     return parser
 

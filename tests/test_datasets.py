@@ -213,3 +213,16 @@ def test_downloading_unpacks_or_says_what_to_do():
     ).read_text() == "hello"
     with pytest.raises(InputError, match="--source"):
         download(Path("here"), Path("absent.zip").absolute().as_uri())
+
+
+def test_a_dataset_packed_in_format_1_opens():
+    Path("old").mkdir()
+    Path("old/pixels-0.bin").write_bytes(bytes([10, 11, 20, 21, 0, 2, 0, 1, 255, 0]))
+    Path("old/index.json").write_text(
+        """{"format_version": 1, "fingerprint": "0", "file": "pixels-0.bin", "info": {"title": "Old", "task": "type",
+        "bands": ["grey"], "gsd": 0.5, "tile": 256, "both_directions": false, "note": ""}, "entries": [{"name": "a",
+        "split": "train", "block": "", "offset": 0, "height": 1, "width": 2, "pixels": {"labelled": 2}}]}"""
+    )
+    (pair,) = open_dataset("old", Path(), Path("cache"))
+    layers = (pair.before, pair.after, pair.change, *pair.footprints)
+    assert [layer.ravel().tolist() for layer in layers] == [[10, 11], [20, 21], [0, 2], [0, 1], [255, 0]]

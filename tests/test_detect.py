@@ -174,11 +174,12 @@ def test_any_crs_and_resolution(crs, factor, files, clean, expected):
     assert offset.almost_equals(Affine.translation(round(offset.c), round(offset.f)), 1e-4)
 
 
-def test_a_shift_is_corrected_and_reported(files, town, expected):
+def test_a_shift_is_corrected_and_reported(files, town):
     moved = geotiff("moved.tif", town.pair.after, transform=Affine.translation(4, 2.5) @ TRANSFORM)
     labels, shift = labels_of(files[0], moved), json.loads(Path("out/summary.json").read_text())["shift"]
     assert shift["corrected"] and (shift["right_m"], shift["down_m"]) == pytest.approx((4, -2.5), abs=0.3)
-    assert disagreement(labels, expected[:-5, 8:]) < 0.03
+    aligned = (geotiff(f"{name}.tif", getattr(town.pair, name)[:-5, 8:]) for name in ("before", "after"))
+    assert disagreement(labels, labels_of(*aligned, "aligned")) < 0.002
 
 
 @pytest.mark.parametrize("how", ["nodata", "undeclared", "alpha", "nan", "cloud"])

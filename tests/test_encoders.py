@@ -14,18 +14,18 @@ def test_mobilesam_matches_its_authors_class_on_random_weights():
     from mobile_sam import sam_model_registry
 
     torch.manual_seed(0)
-    whole = sam_model_registry["vit_t"]().eval().requires_grad_(False)
+    whole = sam_model_registry["vit_t"]().requires_grad_(False)
     for name, tensor in whole.image_encoder.state_dict().items():
         if "running_var" in name:
             tensor.uniform_(0.5, 1.5)
         elif tensor.is_floating_point():
             tensor += 0.03 * torch.randn_like(tensor)
-    torch.save(whole.state_dict(), "mobile_sam.pt")
+    torch.save(whole.eval().state_dict(), "mobile_sam.pt")  # `eval` caches the attention biases, so it comes last
 
     ours, image = MobileSAM(3, pretrained=True, weights="mobile_sam.pt"), torch.randn(1, 3, 1024, 1024)
     ours.trunk.stages_3.downsample.conv2.conv.stride = (1, 1)  # the one difference
     torch.testing.assert_close(
-        whole.image_encoder.neck(ours(image)[-1]), whole.image_encoder(image), atol=1e-3, rtol=0
+        whole.image_encoder.neck(ours(image)[-1]), whole.image_encoder(image), atol=1e-4, rtol=0
     )
     assert ours.title == "MobileSAM"
 

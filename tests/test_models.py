@@ -59,7 +59,11 @@ def test_every_network(name, bands, task):
         key for key, value in trainable.items() if value.grad is None or not value.grad.isfinite().all()
     ] == []
     # A narrowed gate has a single hidden unit, which its ReLU may switch off.
-    kernels = {key: value for key, value in trainable.items() if value.ndim > 1 and ".mix." not in key}
+    kernels = {
+        key: value
+        for key, value in trainable.items()
+        if value.ndim > 1 and not {"mix", "se"} & {*key.split(".")}
+    }
     assert [key for key, value in kernels.items() if not value.grad.any()] == []
 
     save_model(model, Path("model.safetensors"))
@@ -80,9 +84,7 @@ def test_overfits_one_batch(name, arguments):
     batch, task = collate([crop, reverse(crop)]), "binary" if model_entry(name).order_blind else "type"
     batch = batch._replace(change=batch.change.clamp(max=1)) if task == "binary" else batch
     model = narrow(name, task=task, **arguments).to(memory_format=torch.channels_last)
-    optimizer = Recipe(learning_rate=2e-3 if name in ("swinsunet", "dtcdscn") else 1e-2).optimizer(
-        model.parameters()
-    )
+    optimizer = Recipe(learning_rate=1e-2).optimizer(model.parameters())
     for _ in range(200):
         output = model(*batch.images)
         labels = decide(change_probabilities(output.change)).numpy()

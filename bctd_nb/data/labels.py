@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['label_pixels', 'decode_binary', 'decode_typed', 'LabelFormat', 'survey_labels', 'read_label_pixels', 'read_label']
 
-# %% ../../nbs/api/data/labels.ipynb #96b86a1a
+# %% ../../nbs/api/data/labels.ipynb #a420bf52
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,15 +28,12 @@ def label_pixels(raster: rasterio.DatasetReader, window: Window | None = None) -
         pixels = raster.read(1, window=window)
         if raster.colorinterp[0] != ColorInterp.palette:
             return pixels
-        table = raster.colormap(1)
-        if len(table) == 2:  # one bit: 1 is set, even in a TIFF that draws it black
-            return pixels if len({*table[0][:3]}) + len({*table[1][:3]}) == 2 else _paint(pixels, table)
-        pixels = _paint(pixels, table)
+        if (
+            raster.tags(ns="IMAGE_STRUCTURE").get("MINISWHITE") == "YES"
+        ):  # 1 is set, though such a TIFF draws it black
+            return pixels
+        pixels = np.array(list(raster.colormap(1).values()), np.uint8)[pixels, :3]
     return pixels[..., 0] if (pixels == pixels[..., :1]).all() else pixels
-
-
-def _paint(indices: np.ndarray, table: dict[int, tuple[int, ...]]) -> np.ndarray:
-    return np.array([table[index][:3] for index in sorted(table)], np.uint8)[indices]
 
 # %% ../../nbs/api/data/labels.ipynb #df7b8844
 def decode_binary(pixels: np.ndarray, name: object) -> np.ndarray:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CloudMask', 'LabelRaster']
 
-# %% ../../nbs/api/data/masks.ipynb #47857c3b
+# %% ../../nbs/api/data/masks.ipynb #27b2e8f6
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import rasterio
@@ -38,7 +39,7 @@ class _Layer:
         if not move(self.grid.outline, self.grid.crs, within.crs).intersects(within.outline):
             raise InputError(f"{path} does not overlap the imagery. Check that it shows the same place.")
 
-    def __enter__(self) -> "_Layer":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -63,10 +64,10 @@ class _Layer:
             values[None], self.grid.part(window.intersection(whole)), grid, Resampling.nearest, fill=outside
         )[0]
 
-# %% ../../nbs/api/data/masks.ipynb #2baebd7f
+# %% ../../nbs/api/data/masks.ipynb #10805e21
 class CloudMask(_Layer):
     def _decode(self, raster: rasterio.DatasetReader, window: Window) -> np.ndarray:
-        return np.atleast_3d(label_pixels(raster, window) != 0).any(-1).astype(np.uint8)
+        return np.asarray(np.atleast_3d(label_pixels(raster, window) != 0).any(-1), np.uint8)
 
     def read(self, grid: Grid) -> np.ndarray:
         "True where the ground is hidden."

@@ -143,7 +143,7 @@ def _class_pixels(pair: Pair, info: DatasetInfo) -> dict[str, int]:
     pixels = {name: int(counts[values[values >> bit & 1 == 1]].sum()) for bit, name in enumerate(classes)}
     return {"labelled": int(counts[:UNKNOWN].sum()), **pixels}
 
-# %% ../../nbs/api/data/packed.ipynb #796d94ca
+# %% ../../nbs/api/data/packed.ipynb #e812c32e
 def pack(pairs: Iterable[Pair], info: DatasetInfo, folder: Path) -> PackedDataset:
     "Write `pairs` into `folder` and open the result."
     require_choice("task", info.task, CLASSES)
@@ -152,9 +152,8 @@ def pack(pairs: Iterable[Pair], info: DatasetInfo, folder: Path) -> PackedDatase
         with partial.open("wb") as file:
             for pair in pairs:
                 pixels = _class_pixels(pair, info)
-                entries.append(
-                    Entry(pair.name, pair.split, pair.block, file.tell(), *pair.change.shape, pixels)
-                )
+                height, width = pair.change.shape
+                entries.append(Entry(pair.name, pair.split, pair.block, file.tell(), height, width, pixels))
                 for array in (pair.before, pair.after, pair.change, *pair.footprints):
                     data = array.tobytes()
                     file.write(data)

@@ -6,7 +6,7 @@
 __all__ = ['RASTER_SUFFIXES', 'GDAL_CACHE', 'STRICT_DECODING', 'decoding', 'open_raster', 'read_raster', 'list_rasters',
            'write_raster', 'Scaling', 'fit_scaling']
 
-# %% ../../nbs/api/data/rasters.ipynb #04c522b9
+# %% ../../nbs/api/data/rasters.ipynb #12f8522c
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,8 @@ STRICT_DECODING = {"GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO", "GDAL_ERROR_ON_LIBJPEG_WA
 def decoding(path: Path) -> Iterator[None]:
     "Read strictly, and blame any failure on `path`."
     try:
-        with rasterio.Env(**STRICT_DECODING), warnings.catch_warnings():
+        # Sidecars are looked for by name, which is quicker than listing a folder of thousands for each file.
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="TRUE", **STRICT_DECODING), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             yield
     except RasterioIOError as error:
@@ -69,7 +70,7 @@ def write_raster(path: Path, image: np.ndarray, **profile: object) -> Path:
             raster.write(bands)
     return path
 
-# %% ../../nbs/api/data/rasters.ipynb #8e6c7b48
+# %% ../../nbs/api/data/rasters.ipynb #d5057271
 @dataclass(frozen=True)
 class Scaling:
     "A linear map to 8 bits, per band."
@@ -81,7 +82,9 @@ class Scaling:
         "Scale an array whose last axis is bands."
         if image.dtype == np.uint8 and self == Scaling():
             return image
-        scaled = np.nan_to_num(image.astype(np.float32)) * np.float32(self.gain) + np.float32(self.offset)
+        scaled = np.nan_to_num(image.astype(np.float32)) * np.array(self.gain, np.float32) + np.array(
+            self.offset, np.float32
+        )
         return scaled.clip(0, 255).round().astype(np.uint8)
 
 

@@ -90,14 +90,16 @@ def _draw_house(canvas: ImageDraw.ImageDraw, house: House, sun: np.ndarray) -> N
                 house.colour * light,
             )
 
-# %% ../../nbs/api/data/town.ipynb #4a2eba2d
+# %% ../../nbs/api/data/town.ipynb #a9838bc3
 def _render(
     houses: list[House], dryness: np.ndarray, trees: np.ndarray, date: int, random: np.random.Generator
 ) -> np.ndarray:
     side, heading = len(dryness), random.uniform(0.6, 2.5)
     sun = random.uniform(3, 5) * np.array([np.cos(heading), np.sin(heading)])
     season = (0.45 + 0.25 * dryness + random.uniform(-0.35, 0.35)).clip(0, 1)
-    ground = (1 - season) * np.float32([78, 104, 60]) + season * np.float32([148, 134, 104])
+    ground = (1 - season) * np.array([78, 104, 60], np.float32) + season * np.array(
+        [148, 134, 104], np.float32
+    )
     picture = Image.fromarray((ground + 5 * _clouds(side, 3, random)).astype(np.uint8))
     canvas, leaves = (
         ImageDraw.Draw(picture, "RGBA"),

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['SECTIONS', 'Exhibit', 'write_page']
 
-# %% ../../nbs/api/experiments/page.ipynb #45849100
+# %% ../../nbs/api/experiments/page.ipynb #80016bcd
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -37,6 +38,8 @@ class Exhibit:
             return None
         with house_style():
             drawn = item.draw(self.workspace)
+        if (profile := self.workspace.profile).name == "smoke" and profile.note not in drawn.notes:
+            drawn = replace(drawn, notes=[*drawn.notes, profile.note])
         drawn.write(self.workspace.out / name)
         write_text(self.workspace.out / ".page" / f"{name}.html", drawn._repr_html_())
         self.shown.add(name)

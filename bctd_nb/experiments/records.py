@@ -35,7 +35,7 @@ def decode_masks(text: str) -> list[np.ndarray]:
         shapes, labels = archive["shapes"], archive["labels"]
     return list(map(np.reshape, np.split(labels, shapes.prod(1).cumsum()[:-1]), shapes))
 
-# %% ../../nbs/api/experiments/records.ipynb #6c1e71be
+# %% ../../nbs/api/experiments/records.ipynb #78582f09
 @dataclass(frozen=True)
 class Record:
     key: str
@@ -53,7 +53,9 @@ class Record:
 
     @property
     def val_f1(self) -> float:
-        return max(epoch["val_f1"] for epoch in self.history)
+        "Of the epoch that was kept."
+        eligible = self.history[-1:] if self.spec["recipe"]["select_by"] == "last" else self.history
+        return max(epoch["val_f1"] for epoch in eligible)
 
     @property
     def seconds(self) -> float:

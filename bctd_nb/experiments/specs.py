@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['TRAINING_REVISION', 'RunSpec']
 
-# %% ../../nbs/api/experiments/specs.ipynb #74be282a
-from dataclasses import dataclass, field
+# %% ../../nbs/api/experiments/specs.ipynb #9bda2cde
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..files import digest
@@ -35,7 +35,7 @@ class RunSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunSpec":
-        return cls(**stored | {"recipe": make_recipe(**stored["recipe"]), "bands": tuple(stored["bands"])})
+        return replace(cls(**stored), recipe=make_recipe(**stored["recipe"]), bands=tuple(stored["bands"]))
 
     @property
     def identity(self) -> str:

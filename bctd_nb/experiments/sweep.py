@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['Failure', 'paper_notebook', 'execute', 'sweep']
 
-# %% ../../nbs/api/experiments/sweep.ipynb #76c3f8c3
+# %% ../../nbs/api/experiments/sweep.ipynb #4cbbc11e
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
 import papermill
 from nbclient.exceptions import DeadKernelError
+from traitlets.config import Config
 
 from ..cluster import connect
 from .specs import RunSpec
@@ -48,7 +51,15 @@ def execute(notebook: Path, parameters: dict[str, Any], what: str, root: Path, w
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     quiet = {"progress_bar": False, "request_save_on_cell_execute": False, "start_timeout": 300}
     try:
-        papermill.execute_notebook(notebook, executed, parameters, cwd=root, stdout_file=sys.stdout, **quiet)
+        with TemporaryDirectory() as private:  # a socket file that only this user can open, and no TCP port
+            transport = {"transport": "ipc", "ip": f"{private}/kernel"} if os.name == "posix" else {}
+            options = quiet | {
+                "config": Config(KernelManager=Config(transport)),
+                "shutdown_kernel": "immediate",
+            }
+            papermill.execute_notebook(
+                notebook, executed, parameters, cwd=root, stdout_file=sys.stdout, **options
+            )
     except papermill.PapermillExecutionError as error:
         return Failure(what, f"{error.ename}: {error.evalue}", executed)
     except DeadKernelError:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COARSEST', 'FINEST', 'Scene', 'align']
 
-# %% ../../nbs/api/scene/alignment.ipynb #4caf70f4
+# %% ../../nbs/api/scene/alignment.ipynb #fe0fde64
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -51,8 +51,10 @@ class Scene:
         return before, after, seen
 
     def close(self) -> None:
-        for files in (self.before, self.after, *self.masks):
-            files.__exit__()
+        for date in (self.before, self.after):
+            date.__exit__()
+        for mask in self.masks:
+            mask.__exit__()
 
 # %% ../../nbs/api/scene/alignment.ipynb #16583ec0
 def _pixel_metres(

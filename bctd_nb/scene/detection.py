@@ -106,7 +106,7 @@ def _predict_windows(
                 future.result()
                 bar.update(len(group))
 
-# %% ../../nbs/api/scene/detection.ipynb #bebc4008
+# %% ../../nbs/api/scene/detection.ipynb #e149b74e
 def detect(
     before: str | Path,
     after: str | Path,
@@ -157,4 +157,6 @@ def detect(
     dates = [
         outlined(Image.fromarray(preview), assembled.changes, scene.working) for preview in assembled.previews
     ]
-    return Detection(out, assembled.changes, summary, Image.fromarray(np.hstack(dates)))
+    return Detection(
+        out, assembled.changes, summary, Image.fromarray(np.hstack(list(map(np.asarray, dates))))
+    )

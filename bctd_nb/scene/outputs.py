@@ -37,7 +37,7 @@ def write_changes(changes: geopandas.GeoDataFrame, path: Path) -> None:
         warnings.filterwarnings("ignore", "'crs' was not provided")
         changes.to_file(path, layer="changes", geometry_type="Polygon", dataset_options={"VERSION": "1.3"})
 
-# %% ../../nbs/api/scene/outputs.ipynb #a03473f4
+# %% ../../nbs/api/scene/outputs.ipynb #efc03bb5
 def assemble(job: Job, blocks: Iterable[tuple[Window, Block]], folder: Path) -> Assembled:
     "Write `change.tif` and `changes.gpkg` into `folder`."
     scene, grid, names = job.scene, job.scene.output, TYPE_NAMES[job.card.task]
@@ -65,7 +65,7 @@ def assemble(job: Job, blocks: Iterable[tuple[Window, Block]], folder: Path) -> 
             if block.labels.size:
                 window = scaled_window(core, scene.steps, grid.shape)
                 raster.write(block.labels, 1, window=window)
-                unobserved += np.count_nonzero(block.labels == UNKNOWN)
+                unobserved += int(np.count_nonzero(block.labels == UNKNOWN))
                 for value, tracer in tracers.items():
                     tracer.add(block.labels == value, window, block.confidence)
     rasterio.shutil.copy(

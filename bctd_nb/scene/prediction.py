@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MARGIN', 'PREVIEW_SIDE', 'predict', 'scaled_window', 'Block', 'Job', 'colours']
 
-# %% ../../nbs/api/scene/prediction.ipynb #d9aa920b
+# %% ../../nbs/api/scene/prediction.ipynb #41587c8c
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -38,7 +38,7 @@ def predict(model: nn.Module, before: np.ndarray, after: np.ndarray, scale: floa
     "Probabilities (classes, H, W) in 255ths, from two 8-bit images (H, W, bands)."
     device = next(model.parameters()).device
     dates = (
-        torch.from_numpy(np.ascontiguousarray(image)).to(device)[None].permute(0, 3, 1, 2) / scale
+        torch.from_numpy(image.copy()).to(device)[None].permute(0, 3, 1, 2) / scale
         for image in (before, after)
     )
     with torch.no_grad(), mixed_precision():

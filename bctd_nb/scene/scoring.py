@@ -63,7 +63,7 @@ def score_frame(counts: np.ndarray, task: str) -> pd.DataFrame:
         frames[unit] = values.drop("mean") if task == "binary" else values
     return pd.concat(frames)
 
-# %% ../../nbs/api/scene/scoring.ipynb #3fc6bd20
+# %% ../../nbs/api/scene/scoring.ipynb #f16ae352
 def _polygon_reference(path: Path, grid: Grid, task: str | None) -> tuple[str, list[geopandas.GeoSeries]]:
     "The task, and the true outlines of each class."
     frame = read_polygons(path, grid)
@@ -96,9 +96,7 @@ def score_detection(result: str | Path, reference: str | Path, task: str | None 
             with LabelRaster(reference, grid, grid, task) as labels:
                 return score_frame(count_scene(blocks(labels.read), labels.format.task), labels.format.task)
         task, classes = _polygon_reference(reference, grid, task)
-        drawn = blocks(
-            lambda part: np.sum([burn(found, part) << bit for bit, found in enumerate(classes)], 0, np.uint8)
-        )
+        drawn = blocks(lambda part: np.packbits([burn(found, part) for found in classes], 0, "little")[0])
         outlines = [
             apply(~grid.transform, shapely.intersection(found.to_numpy(), grid.outline)) for found in classes
         ]

@@ -42,7 +42,7 @@ def _trainer(recipe: Recipe, folder: Path, devices: int, progress: bool) -> Trai
         enable_model_summary=False,
     )
 
-# %% ../../nbs/api/training/fit.ipynb #4b1a18ed
+# %% ../../nbs/api/training/fit.ipynb #05bc7bc3
 def fit(
     model: nn.Module,
     dataset: PackedDataset,
@@ -60,7 +60,7 @@ def fit(
         raise InputError(
             f"A batch of {recipe.batch_size} cannot be shared by {devices} devices. Change either."
         )
-    model.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last).train()
     resume = folder / "resume.ckpt"
     with warnings.catch_warnings():
         for expected in ("does not have many workers", "exists and is not empty", "in eval mode", "LeafSpec"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_crops', 'steps_per_epoch', 'ChangeModule']
 
-# %% ../../nbs/api/training/module.ipynb #83aeb8f5
+# %% ../../nbs/api/training/module.ipynb #5bd09081
 import math
 import time
 from typing import Any
@@ -26,16 +26,18 @@ from .objectives import objective
 from .recipe import Recipe
 
 
-def training_crops(dataset: PackedDataset, recipe: Recipe, seed: int) -> TrainingCrops:
+def training_crops(dataset: PackedDataset, recipe: Recipe, seed: int, epoch: int = 0) -> TrainingCrops:
     "The samples that a recipe trains on."
-    kind = SynthesisedCrops if recipe.synthesis else TrainingCrops
-    return kind(
+    plan = (
         dataset.split("train"),
         recipe.crop or dataset.info.tile,
         recipe.change_bias,
         recipe.augmentation,
         seed,
     )
+    if recipe.synthesis:
+        return SynthesisedCrops(*plan, ponds=epoch >= recipe.epochs - recipe.pond_epochs)
+    return TrainingCrops(*plan)
 
 
 def steps_per_epoch(dataset: PackedDataset, recipe: Recipe) -> int:
@@ -43,7 +45,7 @@ def steps_per_epoch(dataset: PackedDataset, recipe: Recipe) -> int:
     pixels = sum(entry.height * entry.width for entry in dataset.split("train").entries)
     return recipe.steps or math.ceil(pixels / (recipe.crop or dataset.info.tile) ** 2 / recipe.batch_size)
 
-# %% ../../nbs/api/training/module.ipynb #2b426502
+# %% ../../nbs/api/training/module.ipynb #cc4b1e9e
 class ChangeModule(LightningModule):
     def __init__(self, model: nn.Module, dataset: PackedDataset, recipe: Recipe, seed: int) -> None:
         super().__init__()
@@ -63,7 +65,7 @@ class ChangeModule(LightningModule):
         # The epochs on record, since Lightning's own count lags by one just after a resume.
         first, size = len(self.history) * self.steps * self.recipe.batch_size, self.recipe.batch_size
         own = range(first + self.global_rank, first + self.steps * size, self.trainer.world_size)
-        samples: Any = training_crops(self.dataset, self.recipe, self.seed)
+        samples: Any = training_crops(self.dataset, self.recipe, self.seed, len(self.history))
         gpu = self.device.type == "cuda"  # on a CPU, loader processes would only take cores from the network
         share = size // self.trainer.world_size
         return DataLoader(
@@ -89,8 +91,9 @@ class ChangeModule(LightningModule):
         return loss
 
     def on_train_epoch_end(self) -> None:
-        f1 = float(scores(self.validation_counts(), self.recipe.select_by)[-1, 1])
-        if all(f1 >= epoch["val_f1"] for epoch in self.history):
+        last = self.recipe.select_by == "last"
+        f1 = float(scores(self.validation_counts(), "pooled" if last else self.recipe.select_by)[-1, 1])
+        if last or all(f1 >= epoch["val_f1"] for epoch in self.history):
             frozen = {
                 name for name, parameter in self.model.named_parameters() if not parameter.requires_grad
             }

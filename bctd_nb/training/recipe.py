@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCHEDULES', 'Recipe', 'flatten_recipe', 'make_recipe']
 
-# %% ../../nbs/api/training/recipe.ipynb #970d72b8
+# %% ../../nbs/api/training/recipe.ipynb #bf92aa59
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -37,12 +37,13 @@ class Recipe:
     crop: int | None = None  # side in pixels; by default the dataset's tile
     change_bias: float = 0.0  # share of crops placed on a change
     synthesis: bool = False  # invent changes from footprints
-    select_by: str = "pooled"  # the validation F1 that picks the best epoch, or "per_image"
+    pond_epochs: int = 0  # with synthesis, the last so many epochs also draw ponds as hard negatives
+    select_by: str = "pooled"  # the validation F1 that picks the best epoch, "per_image", or "last" epoch
     augmentation: Augmentation = field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.schedule, SCHEDULES)
-        require_choice("select_by", self.select_by, ["pooled", "per_image"])
+        require_choice("select_by", self.select_by, ["pooled", "per_image", "last"])
         for name in ("learning_rate", "batch_size", "epochs", "steps", "crop"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"The recipe's {name} is {value}. It must be above zero.")

@@ -50,7 +50,7 @@ def live_shapes(build: Callable[[], nn.Module], *inputs: Sequence[int]) -> dict[
         model(*(torch.empty(1, *shape) for shape in inputs))
     return shapes
 
-# %% ../../../nbs/api/experiments/figures/diagrams.ipynb #d8581ee1
+# %% ../../../nbs/api/experiments/figures/diagrams.ipynb #8918e1c6
 def _shape_text(shape: tuple[int, ...]) -> str:
     if len(shape) == 3 and shape[1] == shape[2]:
         return f"{shape[0]} × {shape[1]}²"
@@ -80,8 +80,11 @@ def draw_diagram(
             box.x, box.y, text, ha="center", va="center", fontsize=6.3, bbox=frame, in_layout=False, zorder=1
         )
     for start, end in (link for chain in arrows.split() for link in pairwise(chain.split(">"))):
-        ends = {"patchA": drawn[start].get_bbox_patch(), "patchB": drawn[end].get_bbox_patch()}
-        look = {
+        ends: dict[str, Any] = {
+            "patchA": drawn[start].get_bbox_patch(),
+            "patchB": drawn[end].get_bbox_patch(),
+        }
+        look: dict[str, Any] = {
             "arrowstyle": "-|>",
             "mutation_scale": 7,
             "color": "0.3",

@@ -56,7 +56,7 @@ def pick_tiles(candidates: Iterable[Pair], rule: str, count: int = 4) -> list[st
         for place, name in enumerate(names[:count])
     ]
 
-# %% ../../../nbs/api/experiments/figures/predictions.ipynb #96991080
+# %% ../../../nbs/api/experiments/figures/predictions.ipynb #d247176e
 def _show(axis: Axes, picture: np.ndarray | None, title: str) -> None:
     if picture is None:
         axis.imshow(np.full((1, 1, 3), 0.93))
@@ -79,7 +79,7 @@ def _grid(
             _show(column[row], picture, "" if row else textwrap.fill(heading, 16))
     names = {1: "new", 2: "demolished", 3: "replaced"} if task == "type" else {1: "change"}
     keys = [
-        Patch(facecolor=np.divide(PALETTES[palette][value], 255), edgecolor="0.3", label=name)
+        Patch(facecolor=f"#{bytes(PALETTES[palette][value]).hex()}", edgecolor="0.3", label=name)
         for value, name in (names | {UNKNOWN: "unknown"}).items()
     ]
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['area_figure', 'workflow_figure']
 
-# %% ../../../nbs/api/experiments/figures/study_area.ipynb #593a7a8c
+# %% ../../../nbs/api/experiments/figures/study_area.ipynb #a2353436
 import numpy as np
 
 from ...data.bands import BAND_SETS
@@ -47,7 +47,7 @@ def area_figure(title: str, workspace: Workspace) -> Plate:
         axis.margins(0.12)
     by_split.set(ylabel="km down the mosaic")
     by_split.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=3, markerscale=6 / look["s"] ** 0.5)  # type: ignore[operator]
+    figure.legend(loc="outside upper center", ncols=3, markerscale=6 / look["s"] ** 0.5)
     return Plate(
         title,
         figure,
@@ -70,5 +70,10 @@ def workflow_figure(title: str, workspace: Workspace) -> Plate:
     }
     arrows = "fine>grid>tiles>bands>networks>scores coarse>grid labels>tiles"
     return draw_diagram(
-        title, boxes, arrows, {}, 1.8, ["`bctd prepare sensors` does the first steps for your own rasters."]
+        title,
+        boxes,
+        arrows,
+        {},
+        1.8,
+        ["The command bctd prepare sensors does the first steps for your own rasters."],
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE_WIDTH', 'PALETTES', 'house_style', 'page_figure', 'Plate', 'placeholder']
 
-# %% ../../../nbs/api/experiments/figures/style.ipynb #eb0000f6
+# %% ../../../nbs/api/experiments/figures/style.ipynb #0608f0de
 import base64
 import html
 import io
@@ -19,6 +19,7 @@ from pathlib import Path
 import matplotlib as mpl
 import seaborn
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from ...data.pairs import COLOURS, DEMOLISHED, NEW, REPLACED
 from ...files import atomic_path
@@ -40,10 +41,8 @@ def house_style() -> Iterator[None]:
         "lines.linewidth": 1.2,
     }
     spines = {"axes.spines.top": False, "axes.spines.right": False, "axes.linewidth": 0.6}
-    cycle = mpl.cycler(color=seaborn.color_palette("colorblind"))
-    with mpl.rc_context(
-        sizes | spines | {"axes.prop_cycle": cycle, "pdf.fonttype": 42, "text.parse_math": False}
-    ):
+    others = {"axes.prop_cycle": cycler(color=seaborn.color_palette("colorblind")), "pdf.fonttype": 42}
+    with mpl.rc_context(mpl.RcParams(sizes | spines | others | {"text.parse_math": False})):
         yield
 
 

@@ -74,10 +74,10 @@ CLAIMS = {
 }
 STUDIES = {"bctdnet": (("jinan-mcd", "whu-mcd"), "pooled"), "ms-hs-bcd": (("ms-hs-bcd",), "per_image")}
 
-# %% ../../../nbs/api/experiments/tables/claims.ipynb #afca36db
+# %% ../../../nbs/api/experiments/tables/claims.ipynb #31c046e3
 def seed_noise(records: list[Record], averaging: str) -> float:
     "The pooled standard deviation of F1 between runs that differ only in their seed, or NaN if none do."
-    groups = defaultdict(dict)
+    groups: dict[str, dict[int, float]] = defaultdict(dict)
     for record in records:
         groups[digest(record.spec | {"seed": 0})][record.spec["seed"]] = scores(record.counts, averaging)[
             -1, 1
@@ -111,7 +111,7 @@ def verdict(low: float, high: float, conclusive: bool) -> str:
     word = "supported" if low > 0 else "contradicted" if high < 0 else "undecided"
     return word if conclusive or word == "undecided" else f"{word} at this budget"
 
-# %% ../../../nbs/api/experiments/tables/claims.ipynb #c9d07c1a
+# %% ../../../nbs/api/experiments/tables/claims.ipynb #953aceee
 def claims_table(paper: str, workspace: Workspace) -> Table:
     (paper_datasets, averaging), lines = STUDIES[paper], []
     notes = [
@@ -137,7 +137,7 @@ def claims_table(paper: str, workspace: Workspace) -> Table:
             gap, outcome = [np.nan] * 3, NOT_MEASURED
             if all(map(all, comparisons)):
                 gap = paired_gap(comparisons, averaging, noise)  # type: ignore[arg-type]
-                outcome = verdict(*gap[1:], workspace.profile.full_budget and not np.isnan(noise))  # type: ignore[call-arg]
+                outcome = verdict(gap[1], gap[2], workspace.profile.full_budget and not np.isnan(noise))
             outcome = (
                 "not testable on this data" if claim.needs_real_data and name == "levir-mcd" else outcome
             )

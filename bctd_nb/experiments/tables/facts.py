@@ -47,7 +47,7 @@ def _side_by_side(
         [note for note in notes if note],
     )
 
-# %% ../../../nbs/api/experiments/tables/facts.ipynb #8b820b73
+# %% ../../../nbs/api/experiments/tables/facts.ipynb #50f801fa
 def dataset_table(number: int, paper_dataset: str, workspace: Workspace) -> Table:
     "Counted from the data, or taken from a record of it."
     name = workspace.standing_for(paper_dataset)
@@ -80,37 +80,22 @@ def dataset_table(number: int, paper_dataset: str, workspace: Workspace) -> Tabl
 
 def methods_table(table: ScoreTable, workspace: Workspace) -> Table:
     "Table 3: the scores, after a panel of sizes and costs at each network's default width."
-    printed, rows, lines = (
-        published_table(table.paper, table.number).set_index(["row", "metric"]).value,
-        {},
-        [],
-    )
+    printed, rows = published_table(table.paper, table.number).query("dataset == ''"), {}
+    lines = [
+        ["", row, "", metric, "published", value, None, None, None]
+        for row, metric, value in printed[["row", "metric", "value"]].to_numpy()
+    ]
     for row in table.rows:
         build, side = (
             partial(create_model, row.model, **row.arguments),
             224 if row.model == "swinsunet" else 256,
         )
-        parameters, macs = (
-            round(count_parameters(build) / 1e6, 2),
-            round(count_macs(build, side=side) / 1e9, 2),
-        )
-        theirs = [
-            printed.sort_index().get((row.label, metric), pd.Series()).tolist()
-            for metric in ("params_m", "flops_g")
-        ]
-        rows[marked_label(row, [])] = [
-            *(f"{found[0]:.2f}" if found else "–" for found in theirs),
-            f"{parameters:.2f}",
-            f"{macs:.2f}",
-        ]
-        values = [
-            (metric, "published", value)
-            for metric, found in zip(("params_m", "flops_g"), theirs, strict=True)
-            for value in found
-        ]
+        ours = {"params_m": count_parameters(build) / 1e6, "macs_g": count_macs(build, side=side) / 1e9}
+        theirs = [f"{value:.2f}" for value in printed.value[printed.row == row.label]] or ["–", "–"]
+        rows[marked_label(row, [])] = [*theirs, *(f"{value:.2f}" for value in ours.values())]
         lines += [
-            ("", row.label, "", *value, None, None, None)
-            for value in [*values, ("params_m", "measured", parameters), ("macs_g", "measured", macs)]
+            ["", row.label, "", metric, "measured", round(value, 2), None, None, None]
+            for metric, value in ours.items()
         ]
     names = [
         ("Published", "parameters (M)"),

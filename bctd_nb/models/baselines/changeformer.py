@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['DEPTHS', 'HEADS', 'REDUCTIONS', 'TransformerStage', 'Upsampler', 'ChangeFormer']
 
-# %% ../../../nbs/api/models/baselines/changeformer.ipynb #a6148e1b
+# %% ../../../nbs/api/models/baselines/changeformer.ipynb #95e1cdfa
 from functools import partial
+from typing import Any
 
 import torch
 from timm.models.pvt_v2 import Block
@@ -23,7 +24,7 @@ class TransformerStage(nn.Module):
 
     def __init__(self, inputs: int, width: int, level: int) -> None:
         super().__init__()
-        norm = partial(nn.LayerNorm, eps=1e-6)
+        norm: Any = partial(nn.LayerNorm, eps=1e-6)
         self.embed, self.embed_norm = nn.Conv2d(inputs, width, 7, 2 if level else 4, 3), nn.LayerNorm(width)
         block = partial(
             Block, width, HEADS[level], sr_ratio=REDUCTIONS[level], qkv_bias=True, norm_layer=norm

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JointAttention', 'Aggregation', 'BranchDecoder', 'DMINet']
 
-# %% ../../../nbs/api/models/baselines/dminet.ipynb #970e0d42
+# %% ../../../nbs/api/models/baselines/dminet.ipynb #4969af4d
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -28,7 +28,7 @@ class JointAttention(nn.Module):
         tokens = [date.flatten(2).transpose(1, 2).unsqueeze(1) for date in dates]
         query = torch.cat([project(own) for project, own in zip(self.queries, tokens, strict=True)], -1)
         # Zeros change no score, and give the fused kernel the equal widths it needs to avoid a 1 GiB matrix.
-        padding, attended = (0, 3 * query.shape[-1]), []
+        padding, attended = (0, 3 * query.shape[-1] * (query.shape[-2] > 64**2)), []
         for date, own, key, value in zip(dates, tokens, self.keys, self.values, strict=True):
             padded = functional.pad(query, padding), functional.pad(key(own), padding)
             context = functional.scaled_dot_product_attention(*padded, value(own), scale=1.0)

@@ -63,7 +63,7 @@ class DilatedDecoder(nn.Module):
             decoded = step(decoded) + skip
         return self.head(decoded)
 
-# %% ../../../nbs/api/models/baselines/dtcdscn.ipynb #dbfd8518
+# %% ../../../nbs/api/models/baselines/dtcdscn.ipynb #c548c22c
 class DTCDSCN(ChangeNetwork):
     def __init__(
         self, in_channels: int = 3, task: str = "type", pretrained: bool = False, width: int = 64
@@ -75,6 +75,11 @@ class DTCDSCN(ChangeNetwork):
             "resnet34", in_channels, False, block_args=excitation, zero_init_last=False, **shape
         )
         self.buildings, self.changes = DilatedDecoder(width, 1), DilatedDecoder(width, CLASS_COUNTS[task])
+        for layer in self.modules():
+            if (
+                isinstance(layer, nn.Conv2d) and layer.out_channels > CLASS_COUNTS[task]
+            ):  # not the classifiers
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
         maps = self.encoder(torch.cat([before, after]))

@@ -47,7 +47,7 @@ class UpMerge(nn.Module):
         joined = torch.cat([_shuffled(self.expand(tokens), 2), *skips.chunk(2)], -1)
         return self.reduce(self.gate(joined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
-# %% ../../../nbs/api/models/baselines/swinsunet.ipynb #7e600237
+# %% ../../../nbs/api/models/baselines/swinsunet.ipynb #25f7fe1f
 class SwinSUNet(ChangeNetwork):
     def __init__(
         self, in_channels: int = 3, task: str = "type", pretrained: bool = False, width: int = 96
@@ -60,10 +60,11 @@ class SwinSUNet(ChangeNetwork):
         swin = timm_backbone("swin_tiny_patch4_window7_224.ms_in1k", in_channels, pretrained, **options)
         self.encoder_title = f"Swin-T, {'ImageNet' if pretrained else 'from scratch'}"
         self.embed = swin.patch_embed
-        self.stages: Any = nn.ModuleList(swin[f"layers_{level}"] for level in range(4))
+        stages = [swin[f"layers_{level}"] for level in range(4)]
+        self.stages: Any = nn.ModuleList(stages)
         self.join = nn.Sequential(nn.Linear(16 * width, 8 * width), nn.LayerNorm(8 * width))
         self.merges = nn.ModuleList(UpMerge(share * width) for share in (8, 4, 2))
-        self.mirrors = nn.ModuleList(deepcopy(self.stages[level].blocks) for level in (2, 1, 0))
+        self.mirrors = nn.ModuleList(deepcopy(stages[level].blocks) for level in (2, 1, 0))
         self.expand = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width, bias=False))
         self.head = nn.Sequential(nn.LayerNorm(width // 4), nn.Linear(width // 4, CLASS_COUNTS[task]))
 

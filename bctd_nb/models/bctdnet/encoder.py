@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['adapter', 'LocalBlock', 'LocalBranch', 'DualEncoder']
 
-# %% ../../../nbs/api/models/bctdnet/encoder.ipynb #6e608048
+# %% ../../../nbs/api/models/bctdnet/encoder.ipynb #105f2423
+from collections.abc import Callable
 from itertools import pairwise
 
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ class LocalBranch(nn.Module):
             maps.append(projection(features))
         return maps
 
-# %% ../../../nbs/api/models/bctdnet/encoder.ipynb #84069435
+# %% ../../../nbs/api/models/bctdnet/encoder.ipynb #bd7169b7
 class DualEncoder(nn.Module):
     "Either branch may be absent, and then nothing is fused."
 
@@ -65,7 +66,7 @@ class DualEncoder(nn.Module):
         self, sam: FrozenEncoder | None, cnn: LocalBranch | None, width: int, fusion: str, window: int | None
     ) -> None:
         super().__init__()
-        fusions = {
+        fusions: dict[str, Callable[[], nn.Module]] = {
             "addition": Addition,
             "concatenation": lambda: Concatenation(width),
             "iam": lambda: InteractiveAttention(width, window),

@@ -53,7 +53,7 @@ class BuildingPyramid(nn.Module):
             maps[level] = self.smooth[level](maps[level] + _doubled(self.narrow[level](maps[level + 1])))
         return maps
 
-# %% ../../../nbs/api/models/bctdnet/small.ipynb #6b47c660
+# %% ../../../nbs/api/models/bctdnet/small.ipynb #299ed445
 def _unbiased(inputs: int, outputs: int, kernel: int = 3) -> nn.Conv2d:
     layer = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")  # nothing downstream will fix the scale
@@ -70,11 +70,11 @@ class SymmetricDecoder(nn.Module):
         self.narrow = nn.ModuleList(_unbiased(coarse, fine, 1) for fine, coarse in pairwise(WIDTHS))
 
     def forward(self, maps: list[Tensor]) -> Tensor:
-        decoded = None
+        decoded = torch.empty(0)
         for level in (3, 2, 1, 0):
             before, after = maps[level].chunk(2)
             difference = (before - after).abs() * self.gates[level](before + after).sigmoid()
-            if decoded is not None:
+            if level < 3:
                 difference = difference + _doubled(self.narrow[level](decoded))
             decoded = self.steps[level](difference).relu()
         return torch.maximum(before, after) + decoded

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['timm_key', 'MobileSAM']
 
-# %% ../../../nbs/api/models/encoders/mobilesam.ipynb #e402bdf4
+# %% ../../../nbs/api/models/encoders/mobilesam.ipynb #50d0808b
 import pickle
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
+from timm.models.tiny_vit import tiny_vit_5m_224
 from torch import Tensor
 
 from ...errors import InputError
 from .frozen import FrozenEncoder, find_weights, load_weights
-from ..layers import timm_backbone
 
 
 def timm_key(key: str) -> str:
@@ -37,9 +38,9 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise InputError(
             f"{path} is damaged, or holds more than weights. Download mobile_sam.pt again."
         ) from error
-    return {timm_key(key): tensor for key, tensor in stored.items()}
+    return {timm_key(key): tensor for key, tensor in stored.items()} if isinstance(stored, dict) else {}
 
-# %% ../../../nbs/api/models/encoders/mobilesam.ipynb #60ceb607
+# %% ../../../nbs/api/models/encoders/mobilesam.ipynb #dd330ac4
 class MobileSAM(FrozenEncoder):
     "The four stages of MobileSAM's image encoder."
 
@@ -49,7 +50,10 @@ class MobileSAM(FrozenEncoder):
         self, in_channels: int, pretrained: bool, weights: str | None = None, halved_stride: bool = False
     ) -> None:
         super().__init__()
-        self.trunk = timm_backbone("tiny_vit_5m_224", in_channels, pretrained=False)
+        # Not by name: importing the `mobile_sam` package replaces that entry of timm's registry.
+        self.trunk: Any = tiny_vit_5m_224(
+            in_chans=in_channels, features_only=True, pretrained_cfg={"input_size": (3, 224, 224)}
+        )
         self.strides = (2, 4, 8, 16) if halved_stride else (4, 8, 16, 32)
         self.title = "MobileSAM" if pretrained else "random TinyViT-5M"
         if halved_stride:

@@ -41,7 +41,7 @@ def _attend(attention: Any, tokens: Tensor, largest: int) -> Tensor:
     mixed = functional.scaled_dot_product_attention(query, key, value, bias.unflatten(0, query.shape[:2]))
     return attention.proj(from_windows(mixed.transpose(1, 2).flatten(2), window, grid))
 
-# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #fa9f78ae
+# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #0d11a208
 _HUB_NAMES = {
     "patch_embed.proj.": "patch_embed.projection.",
     "blocks.": "layers.",
@@ -80,7 +80,7 @@ class SamViT(FrozenEncoder):
             use_rel_pos=True,
             neck_chans=0,
         )
-        self.trunk.neck = self.trunk.head = nn.Identity()
+        del self.trunk.neck, self.trunk.head
         self.taps = [ceil(blocks * quarter / 4) - 1 for quarter in range(1, 5)]
         self.title = f"{'SAM' if pretrained else 'random'} ViT-B, {blocks} of 12 blocks"
         if pretrained:
