@@ -6,6 +6,9 @@ from hypothesis import settings
 
 from bctd_nb.data.town import make_town
 
+# Tests run two at a time, and those that compare runs bit for bit need one order of summation.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 

@@ -20,7 +20,9 @@ def test_mobilesam_matches_its_authors_class_on_random_weights():
             tensor.uniform_(0.5, 1.5)
         elif tensor.is_floating_point():
             tensor += 0.03 * torch.randn_like(tensor)
-    torch.save(whole.eval().state_dict(), "mobile_sam.pt")  # `eval` caches the attention biases, so it comes last
+    torch.save(
+        whole.eval().state_dict(), "mobile_sam.pt"
+    )  # `eval` caches the attention biases, so it comes last
 
     ours, image = MobileSAM(3, pretrained=True, weights="mobile_sam.pt"), torch.randn(1, 3, 1024, 1024)
     ours.trunk.stages_3.downsample.conv2.conv.stride = (1, 1)  # the one difference

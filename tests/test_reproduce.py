@@ -43,10 +43,7 @@ COMMAND = [*BCTD, "reproduce", "--profile", "tiny", "--only", TABLE]
 
 
 @pytest.fixture(autouse=True)
-def tiny_profile(in_empty_folder, monkeypatch):
-    monkeypatch.setenv(
-        "OMP_NUM_THREADS", "1"
-    )  # in every kernel, as sums depend on it; Dask's workers default to it
+def tiny_profile(in_empty_folder):
     Path("settings.ini").write_text(SETTINGS)
 
 
@@ -179,7 +176,7 @@ def test_the_paper_profile_s_dry_run_lists_runs_and_missing_data():
     assert all(f"bctd prepare {kind}" in plan for kind in ("town", "whu-mcd", "ms-hs-bcd"))
     assert (
         len(Workspace("paper").runs_of(table for item in all_items().values() for table in item.needs))
-        == 2 * 19 + 48
+        == 16 + 19 + 48
     )
 
 

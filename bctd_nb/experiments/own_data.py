@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['RECIPE', 'any_dataset', 'Trained', 'train']
 
-# %% ../../nbs/api/experiments/own_data.ipynb #da58fb84
+# %% ../../nbs/api/experiments/own_data.ipynb #2ce065b9
 import hashlib
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,9 +50,7 @@ def any_dataset(dataset: Any, data: str | Path | None = None) -> PackedDataset:
     return (
         dataset
         if isinstance(dataset, PackedDataset)
-        else pack_torchgeo(
-            dataset, settings.path("work") / "packed" / f"torchgeo-{os.getpid()}-{id(dataset)}"
-        )
+        else pack_torchgeo(dataset, settings.path("work") / "packed")
     )
 
 

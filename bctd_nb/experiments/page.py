@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SECTIONS', 'Exhibit', 'write_page']
 
-# %% ../../nbs/api/experiments/page.ipynb #80016bcd
+# %% ../../nbs/api/experiments/page.ipynb #92e33130
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -41,7 +41,7 @@ class Exhibit:
         if (profile := self.workspace.profile).name == "smoke" and profile.note not in drawn.notes:
             drawn = replace(drawn, notes=[*drawn.notes, profile.note])
         drawn.write(self.workspace.out / name)
-        write_text(self.workspace.out / ".page" / f"{name}.html", drawn._repr_html_())
+        write_text(self.workspace.out / ".page" / f"{name}.html", drawn.to_html())
         self.shown.add(name)
         return drawn
 

@@ -90,7 +90,7 @@ def _listed(lists: dict[str, Path], pairs: dict[str, dict[str, Path]]) -> list[F
                 )
     return [found[name] for name in sorted(found)]
 
-# %% ../../../nbs/api/data/layouts/discovery.ipynb #3a16634d
+# %% ../../../nbs/api/data/layouts/discovery.ipynb #db319f7e
 def find_pairs(root: Path, roles: Mapping[str, str] = ROLES) -> list[Found]:
     "Every pair under `root`, with its split."
     if not root.is_dir():
@@ -120,7 +120,7 @@ def find_pairs(root: Path, roles: Mapping[str, str] = ROLES) -> list[Found]:
                 map(Found, pairs.values(), deal(list(pairs)) if len(pairs) > 2 else ["test"] * len(pairs))
             )
     if not found:
-        raise InputError(f"{root} holds no images. Check the path.")
+        raise InputError(f"{root} holds no images, or its lists name none. Check both.")
     training = [one for one in found if one.split == "train"]
     if len(training) > 1 and not any(one.split == "val" for one in found):
         lent = deal([one.files["before"].stem.lower() for one in training], test=0)

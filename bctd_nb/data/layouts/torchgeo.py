@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['pack_torchgeo']
 
-# %% ../../../nbs/api/data/layouts/torchgeo.ipynb #a899b2be
+# %% ../../../nbs/api/data/layouts/torchgeo.ipynb #f4bb7fe7
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from ..labels import decode_binary
 from ..leaks import refuse_leaks
-from ..packed import DatasetInfo, PackedDataset, pack
+from ..packed import DatasetInfo, PackedDataset, open_packed, pack
 from ..pairs import Pair
 from ..rasters import fit_scaling
 from ..splits import deal
 from ..tiles import RGB
 from ...errors import InputError
+from ...files import digest
 
 
 def _dates(sample: Mapping[str, Any]) -> np.ndarray:
@@ -38,8 +40,8 @@ def _dates(sample: Mapping[str, Any]) -> np.ndarray:
     return np.moveaxis(both.reshape(2, -1, *both.shape[-2:]), 1, -1)
 
 
-def pack_torchgeo(dataset: Any, folder: Path, gsd: float | None = None) -> PackedDataset:
-    "Pack a dataset, or a dictionary of them by split."
+def pack_torchgeo(dataset: Any, cache: Path, gsd: float | None = None) -> PackedDataset:
+    "Pack a dataset, or a dictionary of them by split, into a folder of `cache` named after its content."
     if isinstance(dataset, Mapping):
         listed = [(own, index, split) for split, own in dataset.items() for index in range(len(own))]
     else:
@@ -60,4 +62,12 @@ def pack_torchgeo(dataset: Any, folder: Path, gsd: float | None = None) -> Packe
             )
 
     bands = RGB if depth == 3 else tuple(f"band{number + 1}" for number in range(depth))
-    return pack(refuse_leaks(pairs()), DatasetInfo(type(listed[0][0]).__name__, "binary", bands, gsd), folder)
+    info = DatasetInfo(type(listed[0][0]).__name__, "binary", bands, gsd)
+    cache.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=cache) as scratch:
+        folder = cache / digest(
+            [pack(refuse_leaks(pairs()), info, Path(scratch, "new")).fingerprint, info.title, gsd]
+        )
+        if not folder.exists():
+            Path(scratch, "new").rename(folder)
+    return open_packed(folder)

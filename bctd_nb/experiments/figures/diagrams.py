@@ -50,10 +50,12 @@ def live_shapes(build: Callable[[], nn.Module], *inputs: Sequence[int]) -> dict[
         model(*(torch.empty(1, *shape) for shape in inputs))
     return shapes
 
-# %% ../../../nbs/api/experiments/figures/diagrams.ipynb #8918e1c6
+# %% ../../../nbs/api/experiments/figures/diagrams.ipynb #88cdc7ac
 def _shape_text(shape: tuple[int, ...]) -> str:
     if len(shape) == 3 and shape[1] == shape[2]:
         return f"{shape[0]} × {shape[1]}²"
+    if len(shape) == 3 and shape[0] == shape[1] > 1:  # tokens, with their channels last
+        return f"{shape[2]} × {shape[0]}²"
     return " × ".join(str(side) for side in shape if side > 1)
 
 

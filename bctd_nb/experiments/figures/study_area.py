@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['area_figure', 'workflow_figure']
 
-# %% ../../../nbs/api/experiments/figures/study_area.ipynb #a2353436
+# %% ../../../nbs/api/experiments/figures/study_area.ipynb #9fa2cf64
 import numpy as np
 
 from ...data.bands import BAND_SETS
@@ -55,7 +55,7 @@ def area_figure(title: str, workspace: Workspace) -> Plate:
     )
 
 
-def workflow_figure(title: str, workspace: Workspace) -> Plate:
+def workflow_figure(title: str) -> Plate:
     boxes = {
         "fine": Box("GF-1\n3 bands, 2 m", 0, 0, "data"),
         "coarse": Box("Sentinel-2\n12 bands, 10 to 60 m", 0, 1, "data"),

@@ -49,7 +49,7 @@ def house_style() -> Iterator[None]:
 def page_figure(height: float) -> Figure:
     return Figure((PAGE_WIDTH, height), layout="constrained")
 
-# %% ../../../nbs/api/experiments/figures/style.ipynb #f123cf5b
+# %% ../../../nbs/api/experiments/figures/style.ipynb #c1036b6b
 @dataclass(repr=False)
 class Plate:
     title: str
@@ -75,7 +75,10 @@ class Plate:
         self.figure.set_layout_engine("none")  # the layout is slow, and will not change
         return picture
 
-    def _repr_html_(self) -> str:
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return self.png, {"width": 800}
+
+    def to_html(self) -> str:
         source, title = base64.b64encode(self.png).decode(), html.escape(self.title)
         return f'<h4>{title}</h4><img alt="{title}" width="900" src="data:image/png;base64,{source}">'
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'all_items', 'select_items']
 
-# %% ../../../nbs/api/experiments/studies/items.ipynb #7306fcf7
+# %% ../../../nbs/api/experiments/studies/items.ipynb #b2f89fba
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,19 +38,23 @@ def _figure(
     return {f"figure{number:02}": Item(partial(draw, f"Figure {number}. {title}", *facts), needs)}
 
 
+def _diagram(number: int, title: str, draw: Callable[[str], Plate]) -> dict[str, Item]:
+    return _figure(number, title, lambda title, workspace: draw(title))
+
+
 def _predictions(
     number: int, title: str, paper: str, dataset: str, rows: list[Row], rule: str = "typical"
 ) -> dict[str, Item]:
     needs = [ScoreTable(paper, 0, title, (dataset,), rows)]
     return _figure(number, title, predictions.prediction_figure, paper, dataset, rows, rule, needs=needs)
 
-# %% ../../../nbs/api/experiments/studies/items.ipynb #972cee6e
+# %% ../../../nbs/api/experiments/studies/items.ipynb #6aa26e72
 def _bctdnet_items() -> dict[str, Item]:
     methods = SCORE_TABLES["bctdnet/table03"]
     items = {"table03": Item(partial(facts.methods_table, methods), [methods])}
     items |= _figure(1, "What a sample holds", predictions.sample_figure)
-    items |= _figure(2, "BCTDNet", architectures.bctdnet_figure)
-    items |= _figure(3, "The interactive attention module", architectures.attention_figure)
+    items |= _diagram(2, "BCTDNet", architectures.bctdnet_figure)
+    items |= _diagram(3, "The interactive attention module", architectures.attention_figure)
     heads, supervision = bctdnet.HEADS[::2], bctdnet.EXTRACTION
     for offset, dataset in enumerate(("jinan-mcd", "whu-mcd")):
         items[f"table{1 + offset:02}"] = Item(partial(facts.dataset_table, 1 + offset, dataset))
@@ -77,11 +81,11 @@ def _band_study_items() -> dict[str, Item]:
     }
     items["table11"] = Item(facts.environment_table)
     items |= _figure(1, "The study area", study_area.area_figure)
-    items |= _figure(2, "The workflow", study_area.workflow_figure)
-    items |= _figure(3, "MSF-Net", architectures.msf_figure)
-    items |= _figure(4, "The Siamese UNet++ family", architectures.nested_figure)
-    items |= _figure(5, "SNUNet-CD", architectures.snunet_figure)
-    items |= _figure(6, "NestNet", architectures.nestnet_figure)
+    items |= _diagram(2, "The workflow", study_area.workflow_figure)
+    items |= _diagram(3, "MSF-Net", architectures.msf_figure)
+    items |= _diagram(4, "The Siamese UNet++ family", architectures.nested_figure)
+    items |= _diagram(5, "SNUNet-CD", architectures.snunet_figure)
+    items |= _diagram(6, "NestNet", architectures.nestnet_figure)
     items |= _figure(7, "Training loss on GF-1", curves.loss_figure, ["gf1-3"], needs=tables(12, 12))
     items |= _predictions(8, "Predictions on GF-1", "ms-hs-bcd", "ms-hs-bcd", tables(12, 12)[0].rows)
     items |= _figure(

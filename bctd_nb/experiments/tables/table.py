@@ -74,7 +74,7 @@ def plain_panel(frame: pd.DataFrame) -> pd.DataFrame:
     "A panel without column groups."
     return pd.concat({"": frame.astype(str)}, axis=1)
 
-# %% ../../../nbs/api/experiments/tables/table.ipynb #c09efec1
+# %% ../../../nbs/api/experiments/tables/table.ipynb #da01c099
 @dataclass(frozen=True, repr=False)
 class Table:
     title: str
@@ -86,6 +86,9 @@ class Table:
         return f"<Table: {self.title}>"
 
     def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def to_html(self) -> str:
         notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
         return f"<h4>{html.escape(self.title)}</h4>{''.join(map(_html_panel, self.panels))}<ul>{notes}</ul>"
 
