@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_threshold', 'detect_pair', 'measure_model']
 
-# %% ../nbs/api/model_card.ipynb #c7b680c9
+# %% ../nbs/api/model_card.ipynb #af0f83ad
 import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,15 +31,14 @@ def _of(dataset: PackedDataset, *sources: str) -> Iterator[Pair]:
 
 
 def choose_threshold(model: nn.Module, validation: PackedDataset) -> float:
-    "The threshold with the best mean F1 over real construction and the source that was held out."
-    candidates, f1 = np.arange(0.3, 0.91, 0.05).round(2), []
-    for source in ("levir", "openaerialmap"):
-        counts = np.zeros((len(candidates), 3), int)
-        for pair in _of(validation, source):
-            new = predict(model, pair.before, pair.after)[0] / 255
-            counts += [count_pixels(np.uint8(new > level), pair.change, 1)[0] for level in candidates]  # type: ignore[arg-type]
-        f1.append(ratios(counts)[:, 1])
-    return float(candidates[np.mean(f1, 0).argmax()])
+    "The lowest threshold within half a point of the best F1 on real construction. Unfamiliar roofs score low."
+    candidates = np.arange(0.3, 0.91, 0.05).round(2)
+    counts = np.zeros((len(candidates), 3), int)
+    for pair in _of(validation, "levir"):
+        new = predict(model, pair.before, pair.after)[0] / 255
+        counts += [count_pixels((new > level).astype(np.uint8), pair.change, 1)[0] for level in candidates]
+    f1 = ratios(counts)[:, 1]
+    return float(candidates[f1 >= f1.max() - 0.5][0])
 
 
 def detect_pair(pair: Pair, weights: Path | None = None) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import papermill
 import pytest
 from helpers import ROOT
 from nbdev.test import test_nb as run_notebook
@@ -25,4 +26,5 @@ def test_examples_hold(path, monkeypatch):
 @pytest.mark.parametrize("path", PARAMETERISED, ids=lambda path: path.stem)
 def test_parameters_stay_tagged(path):
     cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-    assert sum(cell["metadata"].get("tags") == ["parameters"] for cell in cells) == 1
+    (tagged,) = [cell for cell in cells if cell["metadata"].get("tags") == ["parameters"]]
+    assert len(papermill.inspect_notebook(path)) == len(tagged["source"])  # papermill can read every line
