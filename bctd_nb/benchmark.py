@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['race', 'bench_forward', 'bench_scene', 'bench_training', 'bench']
 
-# %% ../nbs/api/benchmark.ipynb #fe24b42d
+# %% ../nbs/api/benchmark.ipynb #6c63168c
 import subprocess
 import sys
 import time
@@ -33,6 +33,7 @@ from .data.rasters import read_raster, write_raster
 from .data.town import CRS, TRANSFORM, make_town
 from .errors import InputError, require_choice
 from .experiments.studies.bctdnet import FULL
+from .models.folding import fold_normalisation
 from .models.registry import create_model
 from .settings import load_settings
 from .training.checkpoints import load_model
@@ -57,7 +58,7 @@ def _lines(seconds: dict[str, float], amount: float, unit: str) -> list[str]:
     baseline = next(iter(seconds.values()))
     return [f"{name:<52}{amount / own:>8.2f} {unit}{baseline / own:>7.1f}×" for name, own in seconds.items()]
 
-# %% ../nbs/api/benchmark.ipynb #48bded0f
+# %% ../nbs/api/benchmark.ipynb #5ec07351
 def _forward_seconds() -> dict[str, float]:
     if find_spec("segmentation_models_pytorch") is None:
         raise InputError('The baseline needs another package: pip install ".[bench]".')
@@ -68,7 +69,8 @@ def _forward_seconds() -> dict[str, float]:
         .eval()
     )
     twin, ours = (
-        model.to(device, memory_format=torch.channels_last) for model in (deepcopy(baseline), load_model())
+        model.to(device, memory_format=torch.channels_last)
+        for model in map(fold_normalisation, (deepcopy(baseline), load_model()))
     )
     both = torch.rand(1, 6, 512, 512, device=device)
     stacked, *dates = (

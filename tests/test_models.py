@@ -12,6 +12,7 @@ from bctd_nb.data.town import make_town
 from bctd_nb.errors import InputError
 from bctd_nb.models.base import change_probabilities, decide
 from bctd_nb.models.cost import count_macs
+from bctd_nb.models.folding import fold_normalisation
 from bctd_nb.models.registry import model_entry
 from bctd_nb.settings import load_settings
 from bctd_nb.training.checkpoints import save_model
@@ -70,6 +71,7 @@ def test_every_network(name, bands, task):
     with torch.no_grad():
         forwards, backwards = model.eval()(*dates).change, model(*dates.flip(0)).change
         assert torch.equal(load_model("model.safetensors")(*dates).change, forwards)
+        torch.testing.assert_close(fold_normalisation(model)(*dates).change, forwards, atol=1e-3, rtol=1e-3)
     if task == "type":
         assert torch.allclose(forwards, backwards, atol=1e-6) == model_entry(name).order_blind
 

@@ -6,7 +6,7 @@
 __all__ = ['RASTER_SUFFIXES', 'GDAL_CACHE', 'STRICT_DECODING', 'decoding', 'open_raster', 'read_raster', 'list_rasters',
            'write_raster', 'Scaling', 'fit_scaling']
 
-# %% ../../nbs/api/data/rasters.ipynb #12f8522c
+# %% ../../nbs/api/data/rasters.ipynb #519b2c6f
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from ..errors import InputError
 
 RASTER_SUFFIXES = {".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".bmp", ".img", ".vrt", ".webp"}
-GDAL_CACHE = 256 * 2**20  # bytes; its default is a share of the machine, which a large scene would fill
+GDAL_CACHE = 192 * 2**20  # bytes; its default is a share of the machine, which a large scene would fill
 # GDAL's fast PNG path returns garbage for a truncated file, and its JPEG reader only warns.
 STRICT_DECODING = {"GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO", "GDAL_ERROR_ON_LIBJPEG_WARNING": "TRUE"}
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MARGIN', 'PREVIEW_SIDE', 'predict', 'scaled_window', 'Block', 'Job', 'colours']
 
-# %% ../../nbs/api/scene/prediction.ipynb #41587c8c
+# %% ../../nbs/api/scene/prediction.ipynb #8434093b
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from torch import nn
 from ..data.grids import grown
 from ..data.pairs import UNKNOWN
 from ..models.base import change_probabilities, decide
+from ..models.folding import fold_normalisation
 from .alignment import Scene
 from ..training.checkpoints import ModelCard, load_model
 from ..training.devices import best_device, mixed_precision
@@ -31,7 +32,7 @@ PREVIEW_SIDE = 1600
 
 @lru_cache(maxsize=1)
 def _network(weights: Path, content_hash: str) -> nn.Module:
-    return load_model(weights).to(best_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return fold_normalisation(load_model(weights)).to(best_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def predict(model: nn.Module, before: np.ndarray, after: np.ndarray, scale: float = 255) -> np.ndarray:

@@ -56,14 +56,14 @@ def pick_tiles(candidates: Iterable[Pair], rule: str, count: int = 4) -> list[st
         for place, name in enumerate(names[:count])
     ]
 
-# %% ../../../nbs/api/experiments/figures/predictions.ipynb #d247176e
-def _show(axis: Axes, picture: np.ndarray | None, title: str) -> None:
+# %% ../../../nbs/api/experiments/figures/predictions.ipynb #6c8e1017
+def _show(axis: Axes, picture: np.ndarray | None, title: str, size: float) -> None:
     if picture is None:
         axis.imshow(np.full((1, 1, 3), 0.93))
-        axis.text(0, 0, NOT_MEASURED.replace(" ", "\n"), ha="center", va="center", color="0.4", fontsize=6)
+        axis.text(0, 0, NOT_MEASURED.replace(" ", "\n"), ha="center", va="center", color="0.4", fontsize=size)
     else:
         axis.imshow(picture[..., :3], interpolation="antialiased")
-    axis.set_title(title, fontsize=6)
+    axis.set_title(title, fontsize=size, pad=3)
     axis.axis("off")
 
 
@@ -76,13 +76,13 @@ def _grid(
     figure.get_layout_engine().set(w_pad=0.01, h_pad=0.01, wspace=0.01, hspace=0.01)  # type: ignore[union-attr, call-arg]
     for column, (heading, pictures) in zip(axes.T, columns, strict=True):
         for row, picture in enumerate(pictures):
-            _show(column[row], picture, "" if row else textwrap.fill(heading, 16))
+            _show(column[row], picture, "" if row else textwrap.fill(heading, 16), min(7, 62 / len(columns)))
     names = {1: "new", 2: "demolished", 3: "replaced"} if task == "type" else {1: "change"}
     keys = [
         Patch(facecolor=f"#{bytes(PALETTES[palette][value]).hex()}", edgecolor="0.3", label=name)
         for value, name in (names | {UNKNOWN: "unknown"}).items()
     ]
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys))
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), borderpad=0.9)
     return Plate(title, figure, notes)
 
 

@@ -111,7 +111,7 @@ def verdict(low: float, high: float, conclusive: bool) -> str:
     word = "supported" if low > 0 else "contradicted" if high < 0 else "undecided"
     return word if conclusive or word == "undecided" else f"{word} at this budget"
 
-# %% ../../../nbs/api/experiments/tables/claims.ipynb #953aceee
+# %% ../../../nbs/api/experiments/tables/claims.ipynb #17b3e09a
 def claims_table(paper: str, workspace: Workspace) -> Table:
     (paper_datasets, averaging), lines = STUDIES[paper], []
     notes = [
@@ -149,5 +149,5 @@ def claims_table(paper: str, workspace: Workspace) -> Table:
     ]
     panel = data.assign(gap=gaps).set_index("claim")[["dataset", "gap", "verdict"]]
     return Table(
-        f"Claims of {PAPER_TITLES[paper]}", [plain_panel(panel)], data, [note for note in notes if note]
+        f"{PAPER_TITLES[paper]}: claims", [plain_panel(panel)], data, [note for note in notes if note]
     )
