@@ -47,7 +47,7 @@ def predict_tiles(
                 labels = decide(change_probabilities(model(*batch.images).change), threshold)
             yield from zip(group, labels.cpu().numpy(), strict=True)
 
-# %% ../../nbs/api/training/evaluation.ipynb #28e2a129
+# %% ../../nbs/api/training/evaluation.ipynb #91ad3b93
 @dataclass
 class Evaluation:
     "One entry per tile in each list."
@@ -59,12 +59,16 @@ class Evaluation:
 
 
 def evaluate(
-    model: nn.Module, dataset: PackedDataset, keep_masks: bool = False, share: slice = slice(None)
+    model: nn.Module,
+    dataset: PackedDataset,
+    keep_masks: bool = False,
+    share: slice = slice(None),
+    threshold: float = 0.5,
 ) -> Evaluation:
     "Count over every tile of `dataset`, or over one process's `share` of them."
     was_training, result = model.training, Evaluation()
     for tile, labels in predict_tiles(
-        model.eval(), islice(tiles(dataset), share.start, share.stop, share.step)
+        model.eval(), islice(tiles(dataset), share.start, share.stop, share.step), threshold
     ):
         result.names.append(tile.name)
         result.blocks.append(tile.block)
