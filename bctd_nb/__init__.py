@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['create_model', 'detect', 'list_models', 'load_model', 'reproduce']
 
-# %% ../nbs/api/__init__.ipynb #b4668c6b
+# %% ../nbs/api/__init__.ipynb #c3a578e2
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +13,10 @@ __version__ = "0.1.0"
 _all_ = ["create_model", "detect", "list_models", "load_model", "reproduce"]
 
 if TYPE_CHECKING:
-    from bctd_nb.experiments.reproduce import reproduce  # noqa: F401
-    from bctd_nb.models.registry import create_model, list_models  # noqa: F401
-    from bctd_nb.scene.detection import detect  # noqa: F401
-    from bctd_nb.training.checkpoints import load_model  # noqa: F401
+    from bctd_nb.experiments.reproduce import reproduce
+    from bctd_nb.models.registry import create_model, list_models
+    from bctd_nb.scene.detection import detect
+    from bctd_nb.training.checkpoints import load_model
 
 _HOMES = {
     "create_model": "models.registry",

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['race', 'bench_forward', 'bench_scene', 'bench_training', 'bench']
 
-# %% ../nbs/api/benchmark.ipynb #6c63168c
+# %% ../nbs/api/benchmark.ipynb #03c13520
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import partial
@@ -42,7 +42,7 @@ from .training.losses import bctdnet_loss
 from .training.module import training_crops
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
     "The median seconds of each, after a round to warm up."
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
@@ -58,7 +58,7 @@ def _lines(seconds: dict[str, float], amount: float, unit: str) -> list[str]:
     baseline = next(iter(seconds.values()))
     return [f"{name:<52}{amount / own:>8.2f} {unit}{baseline / own:>7.1f}×" for name, own in seconds.items()]
 
-# %% ../nbs/api/benchmark.ipynb #5ec07351
+# %% ../nbs/api/benchmark.ipynb #8325ee5a
 def _forward_seconds() -> dict[str, float]:
     if find_spec("segmentation_models_pytorch") is None:
         raise InputError('The baseline needs another package: pip install ".[bench]".')
@@ -69,7 +69,7 @@ def _forward_seconds() -> dict[str, float]:
         .eval()
     )
     twin, ours = (
-        model.to(device, memory_format=torch.channels_last)
+        model.to(device).to(memory_format=torch.channels_last)
         for model in map(fold_normalisation, (deepcopy(baseline), load_model()))
     )
     both = torch.rand(1, 6, 512, 512, device=device)
@@ -120,7 +120,7 @@ def bench_scene(folder: Path, side: int) -> list[str]:
         f"{[*seconds.values()][1]:.1f} s, peak memory {peak / 1e9:.2f} GB",
     ]
 
-# %% ../nbs/api/benchmark.ipynb #8657316e
+# %% ../nbs/api/benchmark.ipynb #6bd28240
 def bench_training(folder: Path, side: int) -> list[str]:
     (spec, *_), town, device = (
         FULL.specs("bctdnet", "", load_settings().profile("cpu")),
@@ -143,7 +143,7 @@ def bench_training(folder: Path, side: int) -> list[str]:
 
     def contender(sample: Callable[[int], Pair], tuned: bool, mixed: bool = False) -> Callable[[], None]:
         layout = torch.channels_last if tuned else torch.contiguous_format
-        model = create_model("bctdnet", **spec.arguments).to(device, memory_format=layout)
+        model = create_model("bctdnet", **spec.arguments).to(device).to(memory_format=layout)
         optimizer = spec.recipe.optimizer(model.parameters(), fused=tuned)
 
         def step() -> None:

@@ -14,6 +14,7 @@ from PIL import Image
 from rasterio.enums import ColorInterp
 from rasterio.features import rasterize
 from safetensors.torch import save_file
+from scipy.ndimage import maximum_filter
 
 from bctd_nb import create_model, detect
 from bctd_nb.cli import main
@@ -196,7 +197,10 @@ def test_unseen_ground_is_never_demolished(how, files, town, expected):
         fill = {"nodata": np.uint8(255), "undeclared": np.uint8(0), "nan": np.float32("nan")}[how]
         after = geotiff("after.tif", np.where(hidden, fill, image), nodata=255 if how == "nodata" else None)
     labels = labels_of(files[0], after, **options)
-    assert ((labels == 255) == hidden[..., 0]).all() and disagreement(labels, expected) < 0.08
+    assert ((labels == 255) == hidden[..., 0]).all()
+    assert not ((labels == 2) & ~maximum_filter(town.pair.change == 2, 9) & (expected != 2)).any()
+    # A roof that the edge cuts in half may be missed. Away from the edge, nothing differs.
+    assert disagreement(np.where(maximum_filter(hidden[..., 0], 81), 255, labels), expected) < 0.02
 
 
 def _truncated(path):

@@ -21,6 +21,8 @@ from bctd_nb.data.rasters import read_raster
 from bctd_nb.data.town import CRS, TRANSFORM
 from bctd_nb.errors import InputError
 from bctd_nb.evaluate import evaluate
+from bctd_nb.experiments.workspace import Workspace
+from bctd_nb.training.metrics import ratios
 
 
 def test_joplin_runs_as_delivered(samples):
@@ -67,18 +69,18 @@ def test_a_pasted_street_is_found_in_ordinary_files(name, samples):
     assert (labels % 255 > 0).mean() < 0.001
 
 
-def test_a_real_scene_has_no_seams_and_is_not_shrunk(samples):
-    before, after, truth = (samples / f"levir-cd/test/{part}/test_11.png" for part in ("A", "B", "label"))
-    whole = labels_of(before, after, gsd=0.5)
-    assert (
-        whole.shape == (1024, 1024) and evaluate("out", truth).loc[("pixels (pooled)", "change"), "f1"] > 85
-    )
-    assert disagreement(labels_of(before, after, "small", gsd=0.5, window=256), whole) < 0.01
+def test_the_validation_scenes_score_88_and_have_no_seams(samples):
+    counts = 0
+    for scene in ("test_2", "test_11"):
+        before, after, truth = (samples / f"levir-cd/test/{part}/{scene}.png" for part in ("A", "B", "label"))
+        whole = labels_of(before, after, gsd=0.5)
+        assert whole.shape == (1024, 1024)
+        assert disagreement(labels_of(before, after, "small", gsd=0.5, window=256), whole) < 0.01
+        counts += evaluate("out", truth).loc[("pixels (pooled)", "change"), ["tp", "fp", "fn"]].to_numpy()
+    assert ratios(counts)[1] >= 88
 
 
 def test_levir_mcd_is_the_data_of_the_committed_records(samples):
-    from bctd_nb.experiments.workspace import Workspace
-
     workspace = Workspace("cpu", samples)
     recorded = {
         one.dataset["fingerprint"] for one in workspace.all_records if one.spec["dataset"] == "levir-mcd"

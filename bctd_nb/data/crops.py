@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['pad', 'random_window', 'TrainingCrops', 'Batch', 'collate']
 
-# %% ../../nbs/api/data/crops.ipynb #b726cf61
+# %% ../../nbs/api/data/crops.ipynb #18ba6790
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 

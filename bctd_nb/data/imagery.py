@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['OPEN_FILES', 'SAMPLE_PIXELS', 'LARGEST', 'warp', 'Imagery', 'open_imagery', 'common_grid']
 
-# %% ../../nbs/api/data/imagery.ipynb #d08725c8
+# %% ../../nbs/api/data/imagery.ipynb #0e2668a3
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from math import ceil, sqrt
 from pathlib import Path
 

@@ -106,7 +106,7 @@ def _predict_windows(
                 future.result()
                 bar.update(len(group))
 
-# %% ../../nbs/api/scene/detection.ipynb #e149b74e
+# %% ../../nbs/api/scene/detection.ipynb #0b3c9869
 def detect(
     before: str | Path,
     after: str | Path,
@@ -157,6 +157,10 @@ def detect(
     dates = [
         outlined(Image.fromarray(preview), assembled.changes, scene.working) for preview in assembled.previews
     ]
+    gutter = np.full((dates[0].height, 8, 3), 255, np.uint8)
     return Detection(
-        out, assembled.changes, summary, Image.fromarray(np.hstack(list(map(np.asarray, dates))))
+        out,
+        assembled.changes,
+        summary,
+        Image.fromarray(np.hstack([np.asarray(dates[0]), gutter, np.asarray(dates[1])])),
     )

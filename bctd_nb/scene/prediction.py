@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MARGIN', 'PREVIEW_SIDE', 'predict', 'scaled_window', 'Block', 'Job', 'colours']
 
-# %% ../../nbs/api/scene/prediction.ipynb #8434093b
+# %% ../../nbs/api/scene/prediction.ipynb #ae986cb0
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -32,7 +32,7 @@ PREVIEW_SIDE = 1600
 
 @lru_cache(maxsize=1)
 def _network(weights: Path, content_hash: str) -> nn.Module:
-    return fold_normalisation(load_model(weights)).to(best_device(), memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return fold_normalisation(load_model(weights)).to(best_device()).to(memory_format=torch.channels_last)
 
 
 def predict(model: nn.Module, before: np.ndarray, after: np.ndarray, scale: float = 255) -> np.ndarray:

@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['FrozenEncoder', 'find_weights', 'load_weights']
 
-# %% ../../../nbs/api/models/encoders/frozen.ipynb #48e1484e
+# %% ../../../nbs/api/models/encoders/frozen.ipynb #4d92921d
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-import torch
 from huggingface_hub import hf_hub_download
 from timm.models import adapt_input_conv
 from torch import Tensor, nn

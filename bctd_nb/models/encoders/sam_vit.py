@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SamViT']
 
-# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #01ac232b
+# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #b8892ddd
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from timm.layers import resample_abs_pos_embed_nhwc
 from timm.models.vision_transformer_sam import VisionTransformerSAM, get_decomposed_rel_pos_bias
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from ...errors import InputError
