@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['check_parameters']
 
-# %% ../../nbs/api/experiments/parameters.ipynb #6a2025c6
+# %% ../../nbs/api/experiments/parameters.ipynb #b684a732
 from collections.abc import Iterable
 
 from ..errors import require_choice
 
 
-def check_parameters(declared: Iterable[str], present: Iterable[str]) -> None:
+def check_parameters(declared: list[str], present: Iterable[str]) -> None:
     "Refuse any name that papermill added after `declared = dir()`."
     known = [name for name in declared if name.islower() and not name.startswith("_")]
     for name in set(present) - {*declared, "declared"}:
-        if not name.startswith("_"):
+        if known and not name.startswith("_"):
             require_choice("notebook parameter", name, known)
+    declared.clear()  # someone who reruns this cell by hand has since defined names of their own
