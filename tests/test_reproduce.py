@@ -96,6 +96,20 @@ def test_a_failed_run_is_listed_and_the_others_are_kept(monkeypatch):
     assert [record.spec["seed"] for record in load_records(Path("results/runs"))] == [1]
 
 
+def test_retraining_compares_and_leaves_no_memory_behind(monkeypatch):
+    record = Workspace("tiny").train(small(0), progress=False)
+    earlier = stamps()
+    # Training happens in a kernel that then ends, so a long sweep cannot grow.
+    monkeypatch.setattr("lightning.Trainer.fit", lambda *_, **__: pytest.fail("trained in the caller"))
+    monkeypatch.setattr("bctd_nb.experiments.workspace.Workspace.runs_of", lambda *_: [small(0)])
+    reproduce("tiny", "audit/means", retrain=True)
+
+    living = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    assert not any("ipykernel_launcher" in child.cmdline() for child in living)
+    assert stamps() == earlier and Path(f"results/retrained/runs/{record.key}.json").is_file()
+    assert pd.read_csv("results/retrained/comparison.csv").difference.abs().max() < 0.5
+
+
 def test_changed_data_never_reuses_a_record():
     def build(count):
         for pair in town_pairs(128, (count, 1, 1)):
