@@ -40,7 +40,7 @@ def markdown(text: object) -> str:
 def spreadsheet(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t")) else value
 
-# %% ../../../nbs/api/experiments/tables/table.ipynb #8b16904b
+# %% ../../../nbs/api/experiments/tables/table.ipynb #84037ed3
 def _markdown_panel(panel: pd.DataFrame) -> str:
     names = [f"{group}: {name}" if group else name for group, name in panel.columns]
     rows = [[panel.index.name or "", *names], ["---"] * (len(names) + 1), *panel.itertuples()]
@@ -49,6 +49,8 @@ def _markdown_panel(panel: pd.DataFrame) -> str:
 
 def _latex_panel(panel: pd.DataFrame) -> str:
     groups = pd.Series(panel.columns.get_level_values(0)).value_counts(sort=False)
+    if len(panel.columns) > 8 and len(groups) > 1:  # side by side, they would shrink past reading
+        return "\n".join(_latex_panel(panel[[group]]) for group in groups.index)
     spans = [rf"\multicolumn{{{count}}}{{c}}{{{latex(group)}}}" for group, count in groups.items()]
     rules = [
         rf"\cmidrule(lr){{{end - count + 2}-{end + 1}}}"
@@ -74,7 +76,7 @@ def plain_panel(frame: pd.DataFrame) -> pd.DataFrame:
     "A panel without column groups."
     return pd.concat({"": frame.astype(str)}, axis=1)
 
-# %% ../../../nbs/api/experiments/tables/table.ipynb #da01c099
+# %% ../../../nbs/api/experiments/tables/table.ipynb #7580492c
 @dataclass(frozen=True, repr=False)
 class Table:
     title: str
@@ -100,12 +102,23 @@ class Table:
         )
 
     def to_latex(self) -> str:
-        head = [r"% Needs \usepackage{booktabs,adjustbox}", r"\begin{table}[htbp]\centering"]
+        "A float for each panel, under one number, so that no table outgrows its page."
         caption = latex(re.sub(r"^Table \d+\. ", "", self.title))  # LaTeX numbers it
-        notes = rf"\parbox{{\linewidth}}{{\footnotesize {latex(' '.join(self.notes))}}}"
-        return "\n".join(
-            [*head, rf"\caption{{{caption}}}", *map(_latex_panel, self.panels), notes, r"\end{table}", ""]
-        )
+        notes = rf"\parbox{{\linewidth}}{{{latex(' '.join(self.notes))}}}"
+        lines = [r"% Needs \usepackage{booktabs,adjustbox}"]
+        for place, panel in enumerate(self.panels):
+            heading = (
+                rf"\addtocounter{{table}}{{-1}}\caption[]{{{caption}, continued}}"
+                if place
+                else rf"\caption{{{caption}}}"
+            )
+            lines += [
+                r"\begin{table}[htbp]\centering\footnotesize",
+                heading + r"\smallskip",
+                _latex_panel(panel),
+            ]
+            lines += [notes] * (place == len(self.panels) - 1) + [r"\end{table}"]
+        return "\n".join([*lines, ""])
 
     def write(self, stem: Path) -> None:
         "Write `stem.csv`, `stem.md` and `stem.tex`."
