@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['choose_threshold', 'detect_pair', 'measure_model']
 
-# %% ../nbs/api/model_card.ipynb #af0f83ad
-import hashlib
+# %% ../nbs/api/model_card.ipynb #33281a56
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from torch import nn
 from .data.packed import PackedDataset
 from .data.pairs import UNKNOWN, Pair, reverse
 from .data.rasters import read_raster, write_raster
+from .files import content_hash
 from .scene.detection import detect
 from .scene.prediction import predict
 from .scene.scoring import count_scene, score_frame
@@ -52,7 +52,7 @@ def detect_pair(pair: Pair, weights: Path | None = None) -> np.ndarray:
             detect(*dates, Path(name, "out"), 0.5, weights, progress=False).folder / "change.tif"
         )[..., 0]
 
-# %% ../nbs/api/model_card.ipynb #c156db65
+# %% ../nbs/api/model_card.ipynb #9da34283
 def _scores(pairs: list[Pair], weights: Path, kind: str) -> dict[str, Any]:
     blocks = (
         [(Window(0, 0, *pair.change.shape[::-1]), detect_pair(pair, weights), pair.change)] for pair in pairs
@@ -80,7 +80,7 @@ def _flagged(pairs: list[Pair], weights: Path) -> dict[str, float]:
 
 def measure_model(weights: Path, corpus: PackedDataset) -> dict[str, Any]:
     validation, test = corpus.split("val"), corpus.split("test")
-    results: dict[str, Any] = {"weights_sha256": hashlib.sha256(weights.read_bytes()).hexdigest()}
+    results: dict[str, Any] = {"weights_sha256": content_hash(weights)}
     for name, split in {"validation": validation, "test": test}.items():
         pairs = [view for pair in _of(split, "levir") for view in (pair, reverse(pair))]
         results[f"LEVIR-MCD {name}, both directions"] = _scores(pairs, weights, "mean")

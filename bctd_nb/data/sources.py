@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MissingDataError', 'Source']
 
-# %% ../../nbs/api/data/sources.ipynb #e8eb8213
+# %% ../../nbs/api/data/sources.ipynb #f74c6f4e
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from .leaks import refuse_leaks
 from .packed import DatasetInfo, PackedDataset, open_packed, pack
 from .pairs import Pair
 from ..errors import InputError
-from ..files import digest
+from ..files import digest, stamp
 
 
 class MissingDataError(InputError):
@@ -35,7 +35,7 @@ class Source:
 
     def packed(self, cache: Path) -> PackedDataset:
         "The packed copy under `cache`, made now if these exact files have none."
-        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in self.files]
+        stamps = list(map(stamp, self.files))
         folder = cache / digest([asdict(self.info), stamps, __version__])
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):  # parallel runs all ask at once

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['RECIPE', 'any_dataset', 'Trained', 'train']
 
-# %% ../../nbs/api/experiments/own_data.ipynb #2ce065b9
-import hashlib
+# %% ../../nbs/api/experiments/own_data.ipynb #75cd798f
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +21,10 @@ from ..data.layouts.torchgeo import pack_torchgeo
 from ..data.packed import PackedDataset
 from ..errors import InputError
 from .specs import RunSpec
-from ..files import digest
+from ..files import content_hash, digest
 from ..models.registry import create_model
 from ..settings import load_settings, parse_options
-from ..training.checkpoints import load_model, read_card, save_model, weights_path
+from ..training.checkpoints import SHIPPED_NAMES, load_model, read_card, save_model, weights_path
 from ..training.fit import fit
 from ..training.recipe import make_recipe
 
@@ -64,7 +63,7 @@ class Trained:
         warning = "" if best else " It found no change at all: train for longer, or check the labels."
         return f"Saved {self.weights}, with a validation F1 of {best:.1f}.{warning}"
 
-# %% ../../nbs/api/experiments/own_data.ipynb #9b6a4449
+# %% ../../nbs/api/experiments/own_data.ipynb #e0163382
 def _starting_model(spec: RunSpec, dataset: PackedDataset, init: Path | None) -> nn.Module:
     torch.manual_seed(spec.seed)
     model = create_model(
@@ -101,7 +100,7 @@ def train(
     )
     out = Path(out) if Path(out).suffix.lower() == ".safetensors" else Path(out) / "model.safetensors"
     start, chosen = (
-        weights_path(None if init in ("shipped", "bctdnet_s") else init) if init else None,
+        weights_path(None if init in SHIPPED_NAMES else init) if init else None,
         band_set(bands),
     )
     if start:
@@ -120,7 +119,7 @@ def train(
         packed.info,
     )
     network = _starting_model(spec, packed, start)
-    key = digest([spec.key(packed.fingerprint), start and hashlib.sha256(start.read_bytes()).hexdigest()])
+    key = digest([spec.key(packed.fingerprint), start and content_hash(start)])
     (folder := load_settings().path("work") / "training" / key).mkdir(parents=True, exist_ok=True)
     out.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail now, and not after training
     with FileLock(folder.with_suffix(".lock")):

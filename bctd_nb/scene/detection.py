@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['OUTPUTS', 'parse_bands', 'detect']
 
-# %% ../../nbs/api/scene/detection.ipynb #c6dc8dc3
-import hashlib
+# %% ../../nbs/api/scene/detection.ipynb #fe200a95
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ from .. import __version__
 from ..cluster import connect
 from ..data.rasters import GDAL_CACHE
 from ..errors import InputError
-from ..files import atomic_path, digest, write_text
+from ..files import atomic_path, content_hash, digest, stamp, write_text
 from ..models.registry import model_entry
 from .alignment import align
 from .outputs import assemble
@@ -44,7 +43,7 @@ def parse_bands(bands: str | Sequence[int]) -> list[list[int]]:
         raise InputError(f"--bands is {text!r}. Give numbers, as in 3,2,1, or 1,2,3/3,2,1 for each date.")
     return [list(map(int, date)) for date in (dates[0], dates[-1])]
 
-# %% ../../nbs/api/scene/detection.ipynb #3917b992
+# %% ../../nbs/api/scene/detection.ipynb #fbaae10b
 @contextmanager
 def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
     scene = job.scene
@@ -56,7 +55,7 @@ def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
             raise InputError(
                 f"{target} is an input, and the results would be written over or into it. Choose another --out."
             )
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in inputs if file.exists()]
+    stamps = [stamp(file) for file in inputs if file.exists()]
     settings = [job.weights_hash, job.min_area, window, scene.metres, [date.tiles[0].bands for date in dates]]
     folder = out / ".unfinished" / digest([stamps, settings, __version__])
     out.mkdir(parents=True, exist_ok=True)
@@ -106,7 +105,7 @@ def _predict_windows(
                 future.result()
                 bar.update(len(group))
 
-# %% ../../nbs/api/scene/detection.ipynb #0b3c9869
+# %% ../../nbs/api/scene/detection.ipynb #0de980bb
 def detect(
     before: str | Path,
     after: str | Path,
@@ -132,7 +131,7 @@ def detect(
         rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE),
         closing(align(before, after, card, gsd, parse_bands(bands), masks)) as scene,
     ):
-        job = Job(scene, weights, hashlib.sha256(weights.read_bytes()).hexdigest(), card, min_area)
+        job = Job(scene, weights, content_hash(weights), card, min_area)
         window = max(
             32, int(min(window, 4096 / max(scene.steps))) // 32 * 32
         )  # bounded on the output grid too

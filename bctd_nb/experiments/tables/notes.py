@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOT_MEASURED', 'MARKS', 'marked_label', 'run_columns', 'why_missing', 'table_notes']
 
-# %% ../../../nbs/api/experiments/tables/notes.ipynb #a01eb4e0
+# %% ../../../nbs/api/experiments/tables/notes.ipynb #79eb41c6
 from ...data.catalogue import dataset_title
 from ..records import Record
 from ..studies.design import Row, ScoreTable
@@ -16,7 +16,6 @@ NOT_MEASURED = "not measured"
 MARKS = {
     "†": "No public code: our interpretation of the published description.",
     "‡": "Gives the same answer when the dates are swapped, so it cannot tell new from demolished.",
-    "§": "See the warning below.",
 }
 
 
@@ -36,7 +35,7 @@ def run_columns(records: list[Record]) -> dict[tuple[str, str], str]:
         facts = [first.model["encoder"], str(first.model["arguments"].get("width", "default")), budget]
     return {("Run", name): fact for name, fact in zip(("encoder", "width", "training"), facts, strict=True)}
 
-# %% ../../../nbs/api/experiments/tables/notes.ipynb #96928406
+# %% ../../../nbs/api/experiments/tables/notes.ipynb #3d69badb
 def why_missing(workspace: Workspace, paper_dataset: str) -> str:
     "Why a dataset's cells are empty. It names no folder, since tables get committed."
     name = workspace.standing_for(paper_dataset)
@@ -56,7 +55,7 @@ def table_notes(table: ScoreTable, workspace: Workspace) -> list[str]:
     for dataset in table.datasets:
         for row in table.rows:
             records = workspace.records(table.paper, dataset, row)
-            notes += [f"{mark} {MARKS[mark]}" for mark in "†‡" if mark in marked_label(row, records)]
+            notes += [f"{mark} {MARKS[mark]}" for mark in MARKS if mark in marked_label(row, records)]
             notes += [record.dataset["note"] for record in records] or [why_missing(workspace, dataset)]
             notes += [f"§ {row.label}: {flag}." for record in records for flag in record.flags]
             notes += ["± is the standard deviation over seeds."] * (len(records) > 1)
