@@ -22,7 +22,7 @@ from bctd_nb.training import objectives
 from bctd_nb.training.evaluation import evaluate
 from bctd_nb.training.fit import fit
 from bctd_nb.training.metrics import count_pixels, scores
-from bctd_nb.training.module import training_crops
+from bctd_nb.training.module import ChangeModule, training_crops
 from bctd_nb.training.recipe import Recipe, make_recipe
 
 SHORT = Recipe(epochs=2, steps=2, crop=64, batch_size=4)
@@ -61,6 +61,27 @@ def test_the_best_validation_epoch_is_kept(dataset, monkeypatch):
     monkeypatch.setattr("bctd_nb.training.module.ChangeModule.validation_counts", scripted)
     fit(model, dataset, replace(SHORT, epochs=3), Path("run"), progress=False)
     assert torch.equal(model.classifier.weight, seen[1]) and not torch.equal(seen[1], seen[2])
+
+
+def test_weight_averaging_keeps_the_running_mean(dataset, monkeypatch):
+    model, seen, update = create_model("snunet", width=4), [], ChangeModule.on_train_batch_end
+
+    def watched(module, *step):
+        seen.append(module.model.classifier.weight.detach().clone())
+        update(module, *step)
+
+    monkeypatch.setattr(ChangeModule, "on_train_batch_end", watched)
+    fit(model, dataset, replace(SHORT, weight_averaging=0.5, select_by="last"), Path("run"), progress=False)
+    torch.testing.assert_close(model.classifier.weight, (seen[0] + seen[1]) / 8 + seen[2] / 4 + seen[3] / 2)
+    assert not torch.allclose(model.classifier.weight, seen[3])
+
+
+def test_a_trial_s_record_holds_no_test_tile(dataset):
+    spec = RunSpec("synthetic", "snunet", {"width": 4}, replace(SHORT, score_on="val"))
+    record = train_run(spec, dataset, Path("runs"), Path("work"), progress=False)
+    assert {name.split("@")[0] for name in record.test["names"]} == {
+        pair.name for pair in dataset.split("val")
+    }
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(dataset, monkeypatch):

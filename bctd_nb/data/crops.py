@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pad', 'random_window', 'TrainingCrops', 'Batch', 'collate']
 
-# %% ../../nbs/api/data/crops.ipynb #18ba6790
+# %% ../../nbs/api/data/crops.ipynb #245de3eb
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .augment import Augmentation, augment
+from .augment import Augmentation, augment, paste, turn
 from .packed import PackedDataset
 from .pairs import REVERSED, UNKNOWN, Pair, reverse
 
@@ -49,7 +49,7 @@ def random_window(
             corner = (point - random.integers(side, size=2)).clip(0, np.maximum(size - side, 0))
     return pad(pair.window(corner[0], corner[1], side, side), side)
 
-# %% ../../nbs/api/data/crops.ipynb #3b041347
+# %% ../../nbs/api/data/crops.ipynb #e2c2d48e
 @lru_cache(maxsize=2)
 def _order(seed: int, visit: int, count: int) -> np.ndarray:
     return np.random.default_rng([seed, visit, count]).permutation(count)
@@ -65,15 +65,18 @@ class TrainingCrops:
     augmentation: Augmentation
     seed: int
 
+    def _crop(self, position: int, change_bias: float, random: np.random.Generator) -> Pair:
+        pair = self.dataset[position]
+        crop = random_window(pair, self.side, random, pair.change if random.random() < change_bias else None)
+        # Start from the true order, so that `reversal` alone decides.
+        return reverse(crop, self.dataset.info.task) if crop.name.endswith(REVERSED) else crop
+
     def __getitem__(self, index: int) -> Pair:
-        random = np.random.default_rng([self.seed, index])
-        visit, position = divmod(index, len(self.dataset))
-        pair = self.dataset[_order(self.seed, visit, len(self.dataset))[position]]
-        crop = random_window(
-            pair, self.side, random, pair.change if random.random() < self.change_bias else None
-        )
-        if crop.name.endswith(REVERSED):  # start from the true order, so that `reversal` alone decides
-            crop = reverse(crop, self.dataset.info.task)
+        random, count = np.random.default_rng([self.seed, index]), len(self.dataset)
+        visit, position = divmod(index, count)
+        crop = self._crop(_order(self.seed, visit, count)[position], self.change_bias, random)
+        if self.augmentation.paste and random.random() < self.augmentation.paste:
+            crop = paste(crop, turn(self._crop(int(random.integers(count)), 1.0, random), random))
         return augment(crop, self.augmentation, self.dataset.info.task, random)
 
 # %% ../../nbs/api/data/crops.ipynb #5fa8632f

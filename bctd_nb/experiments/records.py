@@ -35,7 +35,7 @@ def decode_masks(text: str) -> list[np.ndarray]:
         shapes, labels = archive["shapes"], archive["labels"]
     return list(map(np.reshape, np.split(labels, shapes.prod(1).cumsum()[:-1]), shapes))
 
-# %% ../../nbs/api/experiments/records.ipynb #78582f09
+# %% ../../nbs/api/experiments/records.ipynb #9958a929
 @dataclass(frozen=True)
 class Record:
     key: str
@@ -45,7 +45,7 @@ class Record:
     model: dict[str, Any]  # title, encoder, parameter counts and every argument
     environment: dict[str, Any]
     history: list[dict[str, float]]  # per epoch: step, loss, val_f1, seconds
-    test: dict[str, Any]  # per tile: names, blocks, counts; and all masks
+    test: dict[str, Any]  # per tile of the recipe's `score_on`: names, blocks, counts; and all masks
 
     @property
     def counts(self) -> np.ndarray:

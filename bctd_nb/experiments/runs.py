@@ -59,15 +59,15 @@ def describe_model(model: nn.Module) -> dict[str, Any]:
         "arguments": built["arguments"],
     }
 
-# %% ../../nbs/api/experiments/runs.ipynb #2de7e890
+# %% ../../nbs/api/experiments/runs.ipynb #e3eab9c1
 def train_run(
     spec: RunSpec, dataset: PackedDataset, records: Path, work: Path, devices: int = 1, progress: bool = True
 ) -> Record:
     "The run's record in `records`, trained now if it is not there. Weights go to `work/<key>/`."
     key, dataset = spec.key(dataset.fingerprint), dataset.select(spec.bands or dataset.info.bands)
     folder, path, info = work / key, records / f"{key}.json", dataset.info
-    if not dataset.split("test").entries:
-        raise InputError(f"{info.title} has no test pairs. Add a test split.")
+    if not (scored := dataset.split(spec.recipe.score_on)).entries:
+        raise InputError(f"{info.title} has no {spec.recipe.score_on} pairs. Add that split.")
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if path.exists():
@@ -76,7 +76,7 @@ def train_run(
         model = create_model(spec.model, len(info.bands), info.task, spec.pretrained, **spec.arguments)
         history = fit(model, dataset, spec.recipe, folder, spec.seed, devices, progress)
         save_model(model, folder / "model.safetensors", bands=info.bands, gsd=info.gsd, trained_on=info.title)
-        result = evaluate(model.to(best_device()), dataset.split("test"), keep_masks=True)
+        result = evaluate(model.to(best_device()), scored, keep_masks=True)
         test = vars(result) | {"masks": encode_masks(result.masks)}
         described = describe_dataset(dataset), describe_model(model), describe_environment()
         Record(key, spec.identity, spec.to_json(), *described, history, test).save(records)

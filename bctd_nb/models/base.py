@@ -55,7 +55,7 @@ def decide(probabilities: Tensor, threshold: float = 0.5) -> Tensor:
     bits = (probabilities > threshold).to(torch.uint8)
     return bits[:, 0] + 2 * bits[:, 1] if bits.shape[1] == 2 else bits[:, 0]
 
-# %% ../../nbs/api/models/base.ipynb #f44040e4
+# %% ../../nbs/api/models/base.ipynb #9e3ee201
 IMAGENET_MEAN, IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -77,6 +77,7 @@ class ChangeNetwork(nn.Module):
     "Base of all networks: `forward` takes (B, C, H, W) images in [0, 1], of any height and width."
 
     multiple = 32  # `compare` sees sides that this divides
+    independent_classes = False  # whether its logits come from `joint_logits`, so that no softmax is needed
     encoder_title = "from scratch"  # for tables: the encoder, and where its weights came from
 
     def __init__(self, in_channels: int) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Objective', 'OBJECTIVES', 'objective']
 
-# %% ../../nbs/api/training/objectives.ipynb #3a379340
+# %% ../../nbs/api/training/objectives.ipynb #cf2f18ac
 from collections.abc import Callable
 from functools import partial
 
@@ -36,6 +36,9 @@ OBJECTIVES: dict[str, Objective] = {
     "cross_entropy_dice": lambda output, batch: _plain(output, batch) + dice(output.change, batch.change),
     "bctdnet": bctdnet_loss,
     "bctdnet_dice": lambda output, batch: bctdnet_loss(output, batch) + dice(output.change, batch.change),
+    "per_image_dice": lambda output, batch: (
+        bctdnet_loss(output, batch) + dice(output.change, batch.change, (1, 2, 3))
+    ),
     "changeformer": partial(deep_supervision, weights=(0.5, 0.5, 0.5, 0.8, 1)),
     "dminet": partial(deep_supervision, weights=(1, 1, 0.5, 0.5, 0)),  # the branches, and not their sum
     "nested_unet": partial(deep_supervision, weights=(0.5, 0.5, 0.75, 0.75, 1), dice=0.5),

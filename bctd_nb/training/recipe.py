@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCHEDULES', 'Recipe', 'flatten_recipe', 'make_recipe']
 
-# %% ../../nbs/api/training/recipe.ipynb #bf92aa59
+# %% ../../nbs/api/training/recipe.ipynb #1c4fef3e
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
@@ -38,12 +38,19 @@ class Recipe:
     change_bias: float = 0.0  # share of crops placed on a change
     synthesis: bool = False  # invent changes from footprints
     pond_epochs: int = 0  # with synthesis, the last so many epochs also draw ponds as hard negatives
+    weight_averaging: float = 0.0  # keep a running mean of the weights, over about this share of the steps
+    score_on: str = "test"  # or "val", for a trial that must not see the test tiles
     select_by: str = "pooled"  # the validation F1 that picks the best epoch, "per_image", or "last" epoch
     augmentation: Augmentation = field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:
         require_choice("schedule", self.schedule, SCHEDULES)
         require_choice("select_by", self.select_by, ["pooled", "per_image", "last"])
+        require_choice("score_on", self.score_on, ["test", "val"])
+        if not 0 <= self.weight_averaging <= 1:
+            raise InputError(
+                f"The recipe's weight_averaging is {self.weight_averaging}. Give a share from 0 to 1."
+            )
         for name in ("learning_rate", "batch_size", "epochs", "steps", "crop"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"The recipe's {name} is {value}. It must be above zero.")
