@@ -41,7 +41,7 @@ def parse_options(text: str) -> dict[str, Any]:
             raise InputError(f"{name.strip()!r} has no value. Write options as name=value, name=value.")
     return {name.strip().lower().replace("-", "_"): parse_value(value) for name, _, value in options}
 
-# %% ../nbs/api/settings.ipynb #ac58a232
+# %% ../nbs/api/settings.ipynb #5013dc4b
 PAPERS = ("bctdnet", "ms-hs-bcd")
 PAPER_DATASETS = ("jinan-mcd", "whu-mcd", "ms-hs-bcd")
 
@@ -56,7 +56,7 @@ class Profile:
     pretrained: bool = True
     full_budget: bool = False  # whether these are the papers' own settings
     seeds: tuple[int, ...] = (0,)
-    reference_seeds: tuple[int, ...] = ()  # further seeds for the full BCTDNet, to measure noise
+    reference_seeds: tuple[int, ...] = ()  # further seeds for the rows that measure noise
     runs_per_kernel: int = 1
 
     def recipe(self, paper: str) -> dict[str, Any]:

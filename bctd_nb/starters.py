@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo', 'init']
 
-# %% ../nbs/api/starters.ipynb #122133c3
+# %% ../nbs/api/starters.ipynb #e3938150
 import shutil
 from pathlib import Path
 
@@ -16,8 +16,7 @@ def demo(out: str | Path = "demo") -> str:
     "Detect changes in a generated town, and draw the papers' tables."
     # Imported here, so that `bctd init` starts at once.
     from bctd_nb.data.town import make_town
-    from bctd_nb.experiments.page import SECTIONS, Exhibit, write_page
-    from bctd_nb.experiments.studies.items import all_items
+    from bctd_nb.experiments.page import write_page, write_tables
     from bctd_nb.experiments.workspace import Workspace
     from bctd_nb.scene.detection import detect
 
@@ -26,8 +25,7 @@ def demo(out: str | Path = "demo") -> str:
     workspace = Workspace(
         "cpu", data=Path(out) / "town", out=Path(out) / "papers"
     )  # no datasets: records only
-    for section in SECTIONS:
-        Exhibit(section, workspace, [name for name in all_items() if "/figure" not in name]).rest()
+    write_tables(workspace)
     return f"In a generated town: {result}\nThe papers' tables: {write_page(workspace)}"
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DATASETS', 'Known', 'dataset_title', 'open_dataset']
 
-# %% ../../nbs/api/data/catalogue.ipynb #cd870db1
+# %% ../../nbs/api/data/catalogue.ipynb #9a497b20
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -19,6 +19,7 @@ class Known:
     title: str
     reader: str = ""  # "module:function" from the data folder to a Source
     remedy: str = ""  # for datasets that have to be built
+    made_from: str = ""  # another dataset, which the reader takes in place of the folder
 
 
 DATASETS = {
@@ -27,6 +28,7 @@ DATASETS = {
     "levir-mcd": Known("LEVIR-MCD", "layouts.levir_mcd:levir_mcd"),
     "corpus": Known("Shipped model's corpus", "layouts.corpus:corpus"),
     "ms-hs-bcd": Known("MS-HS BCD", "layouts.ms_hs_bcd:ms_hs_bcd"),
+    "ms-hs-bcd-compressed": Known("MS-HS BCD, compressed", "compressed:compressed", made_from="ms-hs-bcd"),
     "levir-cd": Known("LEVIR-CD", "layouts.benchmarks:levir_cd"),
     "whu-mcd": Known(
         "WHU-MCD",
@@ -40,7 +42,7 @@ DATASETS = {
     "s2looking": Known("S2Looking", remedy="Download it, then run `bctd prepare s2looking --source FOLDER`."),
 }
 
-# %% ../../nbs/api/data/catalogue.ipynb #95a88861
+# %% ../../nbs/api/data/catalogue.ipynb #153a6467
 def dataset_title(name: str) -> str:
     return DATASETS[name].title if name in DATASETS else Path(name).name
 
@@ -52,7 +54,8 @@ def open_dataset(name: str, root: Path, cache: Path) -> PackedDataset:
     if (folder / "index.json").is_file():
         return open_packed(folder)
     if known and known.reader:
-        return resolve_name(f"bctd_nb.data.{known.reader}")(root).packed(cache)
+        origin = open_dataset(known.made_from, root, cache) if known.made_from else root
+        return resolve_name(f"bctd_nb.data.{known.reader}")(origin).packed(cache)
     if known:
         raise MissingDataError(f"{known.title} is not in {root}. {known.remedy}")
     if not folder.is_dir():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COMMIT', 'ARCHIVE', 'INFO', 'set_files', 'list_sets', 'read_folder', 'ms_hs_bcd', 'checksum', 'verify', 'download']
 
-# %% ../../../nbs/api/data/layouts/ms_hs_bcd.ipynb #9aaa059a
+# %% ../../../nbs/api/data/layouts/ms_hs_bcd.ipynb #e8513a13
 import hashlib
 import json
 import shutil

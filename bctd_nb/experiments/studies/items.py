@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'all_items', 'select_items']
 
-# %% ../../../nbs/api/experiments/studies/items.ipynb #b2f89fba
+# %% ../../../nbs/api/experiments/studies/items.ipynb #6c760a1e
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from ...data.bands import BAND_FACTS, BAND_SETS, GF1
 from ...errors import require_choice
 from ..figures import architectures, curves, predictions, study_area
 from ..figures.style import Plate
-from . import band_study, bctdnet
+from . import band_study, bctdnet, beyond
 from .design import Row, ScoreTable
 from .inventory import SCORE_TABLES
-from ..tables import audit, claims, facts
+from ..tables import audit, claims, facts, gains
 from ..tables.scores import score_table
 from ..tables.table import Table
 from ..workspace import Workspace
@@ -48,7 +48,7 @@ def _predictions(
     needs = [ScoreTable(paper, 0, title, (dataset,), rows)]
     return _figure(number, title, predictions.prediction_figure, paper, dataset, rows, rule, needs=needs)
 
-# %% ../../../nbs/api/experiments/studies/items.ipynb #6aa26e72
+# %% ../../../nbs/api/experiments/studies/items.ipynb #b8e4e84a
 def _bctdnet_items() -> dict[str, Item]:
     methods = SCORE_TABLES["bctdnet/table03"]
     items = {"table03": Item(partial(facts.methods_table, methods), [methods])}
@@ -105,7 +105,7 @@ def _band_study_items() -> dict[str, Item]:
 
 
 def all_items() -> dict[str, Item]:
-    "Each paper's tables and then its figures, followed by the claims and the audit."
+    "Each paper's tables and then its figures, followed by the claims, our own study and the audit."
     items = {name: Item(partial(score_table, table), [table]) for name, table in SCORE_TABLES.items()}
     for paper, own in zip(PAPERS, (_bctdnet_items(), _band_study_items()), strict=True):
         items |= {f"{paper}/{name}": item for name, item in own.items()}
@@ -113,6 +113,10 @@ def all_items() -> dict[str, Item]:
     for paper in PAPERS:
         needs = [table for table in SCORE_TABLES.values() if table.paper == paper]
         items[f"claims/{paper}"] = Item(partial(claims.claims_table, paper), needs)
+    for name, table in beyond.TABLES.items():
+        items[f"beyond/{name}"] = Item(
+            partial(gains.best_table if name == "best" else gains.gains_table, table), [table]
+        )
     return items | {f"audit/{check}": Item(partial(audit.audit_table, check)) for check in audit.CHECKS}
 
 # %% ../../../nbs/api/experiments/studies/items.ipynb #f790db5a
