@@ -42,7 +42,7 @@ def _add_reproduce(commands: Any) -> None:
     parser.add_argument("--devices", type=int, metavar="N", help="GPUs for each run")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="spread the runs over a Dask cluster")
 
-# %% ../nbs/api/cli.ipynb #e9f92b65
+# %% ../nbs/api/cli.ipynb #e77176de
 def _add_detect(commands: Any) -> None:
     parser = _command(
         commands, "detect", "scene.detection:detect", "Find new and demolished buildings in two images."
@@ -51,7 +51,9 @@ def _add_detect(commands: Any) -> None:
     parser.add_argument("after", help="the later date")
     parser.add_argument("--out", metavar="DIR", required=True, help="where the four outputs go")
     parser.add_argument("--gsd", type=float, metavar="M", help="metres per pixel, for pictures with no CRS")
-    parser.add_argument("--weights", metavar="FILE", help="a checkpoint, in place of the shipped model")
+    parser.add_argument(
+        "--weights", metavar="FILE", help="a checkpoint or an exported graph, in place of the shipped model"
+    )
     parser.add_argument(
         "--mask",
         "--cloud-mask",
@@ -99,12 +101,24 @@ def _add_evaluate(commands: Any) -> None:
     parser.add_argument("--out", metavar="FILE", help="also write the scores as CSV")
 
 
-def _add_bench(commands: Any) -> None:
-    parser = _command(
-        commands, "bench", "benchmark:bench", "Time prediction and training beside their baselines."
-    )
+def _add_export(commands: Any) -> None:
+    parser = _command(commands, "export", "export:export", "Write a checkpoint as an ONNX graph.")
+    parser.add_argument("weights", help="a checkpoint, or 'shipped'")
+    parser.add_argument("--out", metavar="FILE", required=True, help="the .onnx file to write")
     parser.add_argument(
-        "--job", dest="jobs", action="append", choices=["forward", "scene", "training"], help="default: all"
+        "--int8", metavar="DATASET", help="use 8 bits, with ranges from this dataset: fastest on a CPU"
+    )
+    parser.add_argument("--data", metavar="DIR", help="the folder of datasets")
+
+
+def _add_bench(commands: Any) -> None:
+    parser = _command(commands, "bench", "benchmarks.bench:bench", "Time each job beside its baseline.")
+    parser.add_argument(
+        "--job",
+        dest="jobs",
+        action="append",
+        choices=["forward", "scene", "training", "others"],
+        help="default: all",
     )
     parser.add_argument("--side", type=int, metavar="PX", help="of the scene (default: 8192)")
 
@@ -157,7 +171,7 @@ def _add_prepare(commands: Any) -> None:
                 f"--{option.rstrip('!')}", required="!" in option, **_PREPARE_OPTIONS[option.rstrip("!")]
             )
 
-# %% ../nbs/api/cli.ipynb #04e6c2ba
+# %% ../nbs/api/cli.ipynb #cf0dc97a
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "bctd", description="Find new and demolished buildings between two dates."
@@ -170,6 +184,7 @@ def build_parser() -> argparse.ArgumentParser:
         _add_evaluate,
         _add_prepare,
         _add_train,
+        _add_export,
         _add_reproduce,
         _add_bench,
     ):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['score_checkpoint', 'evaluate', 'evaluation_text']
 
-# %% ../nbs/api/evaluate.ipynb #62cc6257
+# %% ../nbs/api/evaluate.ipynb #b112d468
 from collections.abc import Iterator
 from math import isclose
 from pathlib import Path
@@ -22,7 +22,8 @@ from .errors import InputError, require_choice
 from .experiments.own_data import any_dataset
 from .files import write_text
 from .scene.scoring import count_scene, score_detection, score_frame
-from .training.checkpoints import SHIPPED_NAMES, load_model, read_card
+from .training.cards import SHIPPED_NAMES, read_card
+from .training.checkpoints import load_model
 from .training.devices import best_device
 from .training.evaluation import predict_tiles
 
@@ -60,7 +61,7 @@ def score_checkpoint(
         )
     return frame
 
-# %% ../nbs/api/evaluate.ipynb #7ca0a986
+# %% ../nbs/api/evaluate.ipynb #d45f4cad
 def evaluate(
     target: str | Path,  # an output folder of `detect`, a checkpoint, or "shipped"
     against: Any,  # a label raster or polygons for the first, a dataset for the others
@@ -73,7 +74,7 @@ def evaluate(
     if out and Path(out).suffix.lower() != ".csv":
         raise InputError(f"{out} is not a .csv file. Name one for --out.")
     if target in SHIPPED_NAMES or Path(target).suffix.lower() == ".safetensors":
-        frame = score_checkpoint(None if target in SHIPPED_NAMES else target, against, split, data)
+        frame = score_checkpoint(target, against, split, data)
     else:
         frame = score_detection(target, against, task)
     if out:

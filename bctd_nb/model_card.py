@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_threshold', 'detect_pair', 'measure_model']
 
-# %% ../nbs/api/model_card.ipynb #33281a56
+# %% ../nbs/api/model_card.ipynb #7bff58e5
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,15 +14,14 @@ from typing import Any
 
 import numpy as np
 from rasterio.windows import Window
-from torch import nn
 
 from .data.packed import PackedDataset
 from .data.pairs import UNKNOWN, Pair, reverse
 from .data.rasters import read_raster, write_raster
 from .files import content_hash
 from .scene.detection import detect
-from .scene.prediction import predict
 from .scene.scoring import count_scene, score_frame
+from .training.eager import Eager
 from .training.metrics import count_pixels, ratios
 
 
@@ -30,15 +29,15 @@ def _of(dataset: PackedDataset, *sources: str) -> Iterator[Pair]:
     return (pair for pair in dataset if pair.name.split("/")[0] in sources)
 
 
-def choose_threshold(model: nn.Module, validation: PackedDataset) -> float:
-    "The lowest threshold within half a point of the best F1 on real construction. Unfamiliar roofs score low."
+def choose_threshold(weights: Path, validation: PackedDataset) -> float:
+    "The lowest threshold within a quarter point of the best F1 on real construction. Unfamiliar roofs score low."
     candidates = np.arange(0.3, 0.91, 0.05).round(2)
-    counts = np.zeros((len(candidates), 3), int)
+    counts, predict = np.zeros((len(candidates), 3), int), Eager(weights)
     for pair in _of(validation, "levir"):
-        new = predict(model, pair.before, pair.after)[0] / 255
+        new = predict(*(np.moveaxis(image, -1, 0)[None] for image in (pair.before, pair.after)))[0, 0] / 255
         counts += [count_pixels((new > level).astype(np.uint8), pair.change, 1)[0] for level in candidates]
     f1 = ratios(counts)[:, 1]
-    return float(candidates[f1 >= f1.max() - 0.5][0])
+    return float(candidates[f1 >= f1.max() - 0.25][0])
 
 
 def detect_pair(pair: Pair, weights: Path | None = None) -> np.ndarray:
@@ -52,7 +51,7 @@ def detect_pair(pair: Pair, weights: Path | None = None) -> np.ndarray:
             detect(*dates, Path(name, "out"), 0.5, weights, progress=False).folder / "change.tif"
         )[..., 0]
 
-# %% ../nbs/api/model_card.ipynb #9da34283
+# %% ../nbs/api/model_card.ipynb #f612f252
 def _scores(pairs: list[Pair], weights: Path, kind: str) -> dict[str, Any]:
     blocks = (
         [(Window(0, 0, *pair.change.shape[::-1]), detect_pair(pair, weights), pair.change)] for pair in pairs
@@ -78,12 +77,17 @@ def _flagged(pairs: list[Pair], weights: Path) -> dict[str, float]:
     return shares
 
 
-def measure_model(weights: Path, corpus: PackedDataset) -> dict[str, Any]:
+def measure_model(checkpoint: Path, weights: Path, corpus: PackedDataset) -> dict[str, Any]:
+    "Every score of the graph `weights`, and for comparison the LEVIR-MCD scores of its `checkpoint`."
     validation, test = corpus.split("val"), corpus.split("test")
-    results: dict[str, Any] = {"weights_sha256": content_hash(weights)}
+    results: dict[str, Any] = {
+        "weights_sha256": content_hash(checkpoint),
+        "graph_sha256": content_hash(weights),
+    }
     for name, split in {"validation": validation, "test": test}.items():
         pairs = [view for pair in _of(split, "levir") for view in (pair, reverse(pair))]
         results[f"LEVIR-MCD {name}, both directions"] = _scores(pairs, weights, "mean")
+        results[f"LEVIR-MCD {name}, both directions, in PyTorch"] = _scores(pairs, checkpoint, "mean")
     results["OpenAerialMap over empty ground, validation"] = _scores(
         list(_of(validation, "openaerialmap")), weights, "new"
     )

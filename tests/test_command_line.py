@@ -1,8 +1,10 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 from bctd_nb.cli import main
 
@@ -13,6 +15,14 @@ def test_help_imports_no_torch():
         "detect"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_the_manual_lists_every_command(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    listed = re.findall(r"^    (\w+)", capsys.readouterr().out, re.MULTILINE)
+    manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
+    assert "export" in listed and re.findall(r"^\| `bctd (\w+)", manual, re.MULTILINE) == listed
 
 
 def test_the_demo_detects_and_draws_the_tables(capsys):
@@ -30,6 +40,8 @@ def test_the_demo_detects_and_draws_the_tables(capsys):
         ("train synthetic --out model.safetensors --recipe epochs=0", "above zero"),
         ("train synthetic --out model.safetensors --init --bands nir", "Unknown band"),
         ("evaluate nowhere truth.tif", "nowhere"),
+        ("export nowhere.safetensors --out model.onnx", "no such weights file"),
+        ("export shipped --out model.onnx --int8 synthetic-band", "not a folder"),
         ("prepare whu-mcd --source .", "WHU-CD has one"),
         ("prepare town --name x --date May a.tif a.shp --date 2020 b.tif b.shp", "start with a year"),
         ("reproduce --only bctdnet/table99", "Unknown item"),

@@ -21,7 +21,7 @@ from bctd_nb.data.rasters import write_raster
 from bctd_nb.data.town import CRS, TRANSFORM, town_pairs
 from bctd_nb.errors import InputError
 from bctd_nb.experiments.own_data import train
-from bctd_nb.training.checkpoints import read_card
+from bctd_nb.training.cards import read_card
 
 PAIRS = list(town_pairs(160, (2, 1, 1)))
 

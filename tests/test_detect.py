@@ -271,7 +271,7 @@ def test_any_checkpoint_works_at_its_own_resolution(task, kind, files):
 def test_a_killed_job_resumes(monkeypatch):
     before, after, _ = make_town(0, 640).save(Path("town"))
     kill_when(
-        lambda: len(list(Path("out").glob(".unfinished/*/[0-9]*.npz"))) > 2,
+        lambda: len(list(Path("out").glob(".unfinished/*/[0-9]*.block"))) > 2,
         "detect",
         before,
         after,
@@ -281,7 +281,7 @@ def test_a_killed_job_resumes(monkeypatch):
         96,
     )
     assert not Path("out/change.tif").exists()
-    done, calls, predict = len(list(Path("out").glob(".unfinished/*/[0-9]*.npz"))), [], Job.__call__
-    monkeypatch.setattr(Job, "__call__", lambda job, core: calls.append(core) or predict(job, core))
+    done, calls, read = len(list(Path("out").glob(".unfinished/*/[0-9]*.block"))), [], Job.read
+    monkeypatch.setattr(Job, "read", lambda job, core: calls.append(core) or read(job, core))
     resumed = labels_of(before, after, window=96)
     assert len(calls) == 49 - done and disagreement(resumed, labels_of(before, after, "whole")) < 0.01

@@ -173,9 +173,10 @@ def test_a_cluster_gives_the_serial_results_even_when_a_worker_is_killed(town):
         threading.Thread(
             target=kill_a_busy_worker, args=[lambda: any(Path("dask").glob(".unfinished/*/[0-9]*"))]
         ).start()
-        labels = labels_of(before, after, "dask", window=64, scheduler=cluster.scheduler_address)
+        slowly = {"window": 64, "weights": "shipped"}  # so that there is time to kill a worker
+        labels = labels_of(before, after, "dask", scheduler=cluster.scheduler_address, **slowly)
 
-    assert len(kills) == 2 and np.array_equal(labels, labels_of(before, after, window=64))
+    assert len(kills) == 2 and np.array_equal(labels, labels_of(before, after, **slowly))
     for serial, spread in zip(
         load_records(Path("serial/runs")), load_records(Path("spread/runs")), strict=True
     ):
@@ -190,15 +191,16 @@ def test_the_paper_profile_s_dry_run_lists_runs_and_missing_data():
     assert all(f"bctd prepare {kind}" in plan for kind in ("town", "whu-mcd", "ms-hs-bcd"))
     assert (
         len(Workspace("paper").runs_of(table for item in all_items().values() for table in item.needs))
-        == 16 + 19 + 48
+        == 16 + 19 + 48 + 29
     )
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("results/bctdnet/table0[6-8].md")), ids=lambda path: path.name
-)
-def test_committed_tables_are_what_the_records_give(path):
+def test_committed_tables_are_what_the_records_give_and_have_no_gaps():
     Path("settings.ini").unlink()
-    assert all_items()[f"bctdnet/{path.stem}"].draw(Workspace("cpu")).to_markdown() == path.read_text(
-        encoding="utf-8"
-    )
+    workspace = Workspace("cpu")
+    for name, item in all_items().items():
+        if item.needs and "/figure" not in name:
+            table = item.draw(workspace)
+            assert table.to_markdown() == (ROOT / f"results/{name}.md").read_text(encoding="utf-8"), name
+            for panel in table.panels:
+                assert "JINAN" in str(panel.columns) or not (panel == "not measured").any(axis=None), name

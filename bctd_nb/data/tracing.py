@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'Tracer']
 
-# %% ../../nbs/api/data/tracing.ipynb #0434de31
+# %% ../../nbs/api/data/tracing.ipynb #39981123
 import numpy as np
 import shapely
 from affine import Affine
@@ -31,20 +31,23 @@ class Tracer:
         means = np.bincount(inside, None if confidence is None else confidence[mask] / 255) / np.bincount(
             inside
         ).clip(1)
-        interior = shapely.box(*np.array(window.toranges())[::-1].T.ravel())
         # A shift of half a pixel, undone below, keeps GDAL from taking the first block for unplaced.
         place = Affine.translation(window.col_off + 0.5, window.row_off + 0.5)
-        for traced, number in shapes(numbers, mask, transform=place):
-            shell, *holes = (np.array(ring) - 0.5 for ring in traced["coordinates"])
-            outline, mean = shapely.Polygon(shell, holes), float(means[int(number)])
-            if interior.contains_properly(outline.envelope):
-                self._whole.append((self._finished(outline), mean))
-            else:
-                self._cut.append((outline, mean))
+        traced, order = zip(*shapes(numbers, mask, transform=place), strict=True)
+        outlines = shapely.transform(list(map(shapely.geometry.shape, traced)), lambda points: points - 0.5)
+        interior = shapely.box(*np.array(window.toranges())[::-1].T.ravel())
+        whole, means = (
+            shapely.contains_properly(interior, shapely.envelope(outlines)),
+            means[np.array(order, int)],
+        )
+        self._whole += zip(self._finished(outlines[whole]), means[whole].tolist(), strict=True)
+        self._cut += zip(outlines[~whole], means[~whole].tolist(), strict=True)
 
-    def _finished(self, outline: shapely.Geometry) -> shapely.Geometry:
+    def _finished(self, outlines: shapely.Geometry) -> shapely.Geometry:
         # One starting corner and no collinear points, so that a joined outline simplifies like a whole one.
-        return outline.simplify(0).normalize().simplify(self.tolerance)
+        return shapely.simplify(
+            shapely.normalize(shapely.simplify(outlines, 0, preserve_topology=False)), self.tolerance
+        )
 
     def pieces(self) -> list[Piece]:
         outlines = np.array([outline for outline, _ in self._cut], object)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECIPE', 'any_dataset', 'Trained', 'train']
 
-# %% ../../nbs/api/experiments/own_data.ipynb #75cd798f
+# %% ../../nbs/api/experiments/own_data.ipynb #45bb3714
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,8 @@ from .specs import RunSpec
 from ..files import content_hash, digest
 from ..models.registry import create_model
 from ..settings import load_settings, parse_options
-from ..training.checkpoints import SHIPPED_NAMES, load_model, read_card, save_model, weights_path
+from ..training.cards import read_card, weights_path
+from ..training.checkpoints import load_model, save_model
 from ..training.fit import fit
 from ..training.recipe import make_recipe
 
@@ -63,7 +64,7 @@ class Trained:
         warning = "" if best else " It found no change at all: train for longer, or check the labels."
         return f"Saved {self.weights}, with a validation F1 of {best:.1f}.{warning}"
 
-# %% ../../nbs/api/experiments/own_data.ipynb #e0163382
+# %% ../../nbs/api/experiments/own_data.ipynb #60cae67f
 def _starting_model(spec: RunSpec, dataset: PackedDataset, init: Path | None) -> nn.Module:
     torch.manual_seed(spec.seed)
     model = create_model(
@@ -100,7 +101,7 @@ def train(
     )
     out = Path(out) if Path(out).suffix.lower() == ".safetensors" else Path(out) / "model.safetensors"
     start, chosen = (
-        weights_path(None if init in SHIPPED_NAMES else init) if init else None,
+        weights_path(init) if init else None,
         band_set(bands),
     )
     if start:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODELS', 'ModelEntry', 'register_model', 'list_models', 'model_entry', 'default_arguments', 'create_model']
 
-# %% ../../nbs/api/models/registry.ipynb #48b14c82
+# %% ../../nbs/api/models/registry.ipynb #d7ee6385
 import inspect
 import os
 from collections.abc import Callable
@@ -13,32 +13,33 @@ from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
+from ..data.pairs import CLASSES
 from ..errors import InputError, require_choice
-from .base import CLASS_COUNTS
+
+if TYPE_CHECKING:  # `detect` reads the registry, and may need no torch
+    from torch import nn
 
 
 @dataclass(frozen=True)
 class ModelEntry:
     title: str  # as printed in tables
-    build: str | Callable[..., nn.Module]  # a class, or "module:name" of one
+    build: "str | Callable[..., nn.Module]"  # a class, or "module:name" of one
     loss: str = "cross_entropy"  # its authors' loss, for recipes that ask for it
     interpretation: bool = False  # no public code: built from a description
     order_blind: bool = False  # answers the same when the dates are swapped, so cannot type a change
     window: int = 256  # the side of the windows that scenes are cut into, margins aside
     revision: int = 1  # raise it when the network's meaning changes, so that its runs train again
 
-# %% ../../nbs/api/models/registry.ipynb #afc1fc7d
+# %% ../../nbs/api/models/registry.ipynb #cac24c51
 def _ours(title: str, path: str, loss: str = "cross_entropy", **facts: Any) -> ModelEntry:
     return ModelEntry(title, f"bctd_nb.models.{path}", loss, **facts)
 
 
 MODELS = {
     "bctdnet": _ours("BCTDNet", "bctdnet.network:BCTDNet", "bctdnet"),
-    "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice", window=768),
+    "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice", window=1024),
     "changeformer": _ours("ChangeFormer", "baselines.changeformer:ChangeFormer", "changeformer"),
     "tfi_gr": _ours("TFI-GR", "baselines.tfi_gr:TFIGR", "cross_entropy_dice"),
     "dtcdscn": _ours("DTCDSCN", "baselines.dtcdscn:DTCDSCN", "dtcdscn"),
@@ -58,8 +59,8 @@ MODELS = {
     "unet": _ours("U-Net", "baselines.unet:UNet", "cross_entropy_dice"),
 }
 
-# %% ../../nbs/api/models/registry.ipynb #5ffbdfdf
-def register_model(name: str, build: Callable[..., nn.Module], title: str = "", **facts: Any) -> None:
+# %% ../../nbs/api/models/registry.ipynb #5a80795c
+def register_model(name: str, build: "Callable[..., nn.Module]", title: str = "", **facts: Any) -> None:
     "Add your own network. `facts` are further fields of `ModelEntry`."
     MODELS[name] = ModelEntry(title or name, build, **facts)
 
@@ -82,7 +83,7 @@ def model_entry(name: str) -> ModelEntry:
     return MODELS[name]
 
 
-def _builder(name: str) -> Callable[..., nn.Module]:
+def _builder(name: str) -> "Callable[..., nn.Module]":
     build = model_entry(name).build
     return resolve_name(build) if isinstance(build, str) else build
 
@@ -96,12 +97,12 @@ def default_arguments(name: str) -> dict[str, Any]:
 
 def create_model(
     name: str, in_channels: int = 3, task: str = "type", pretrained: bool = False, **arguments: Any
-) -> nn.Module:
+) -> "nn.Module":
     "Build a network. With `pretrained`, its encoder starts from published weights."
-    require_choice("task", task, CLASS_COUNTS)
+    require_choice("task", task, CLASSES)
     # Defaults are stored too, so that a checkpoint outlives a change of default.
     arguments = {"in_channels": in_channels, "task": task, **default_arguments(name), **arguments}
-    for key in {"in_channels", "width", "sam_blocks"} & set(arguments):
+    for key in {"in_channels", "width", "sam_blocks", "zoom"} & set(arguments):
         if type(arguments[key]) is not int or arguments[key] < (4 if key == "width" else 1):
             raise InputError(
                 f"{name}'s {key} is {arguments[key]!r}. Give a whole number; a width starts at 4."

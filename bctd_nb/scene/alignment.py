@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COARSEST', 'FINEST', 'Scene', 'align']
 
-# %% ../../nbs/api/scene/alignment.ipynb #fe0fde64
+# %% ../../nbs/api/scene/alignment.ipynb #808edabc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -20,7 +20,7 @@ from ..data.imagery import Imagery, common_grid, open_imagery
 from ..data.masks import CloudMask
 from ..errors import InputError
 from .shift import PATCH, Shift, measure_shift
-from ..training.checkpoints import ModelCard
+from ..training.cards import ModelCard
 
 COARSEST, FINEST = 2.5, 1 / 50  # as multiples of the model's pixel
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUTPUTS', 'parse_bands', 'detect']
 
-# %% ../../nbs/api/scene/detection.ipynb #fe200a95
+# %% ../../nbs/api/scene/detection.ipynb #ea81a1e4
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -16,21 +16,19 @@ import numpy as np
 import rasterio
 from filelock import FileLock, Timeout
 from PIL import Image
-from rasterio.windows import Window
 from tqdm.auto import tqdm
 
 from .. import __version__
-from ..cluster import connect
 from ..data.rasters import GDAL_CACHE
 from ..errors import InputError
-from ..files import atomic_path, content_hash, digest, stamp, write_text
-from ..models.registry import model_entry
+from ..files import content_hash, digest, stamp, write_text
 from .alignment import align
+from .engines import choose_weights, load_engine
 from .outputs import assemble
-from .prediction import Block, Job
+from .pipeline import predict_windows
+from .prediction import Job
 from .report import outlined, render_report
 from .result import Detection, summarise
-from ..training.checkpoints import read_card, weights_path
 
 OUTPUTS = ("change.tif", "changes.gpkg", "report.html", "summary.json")
 
@@ -43,7 +41,7 @@ def parse_bands(bands: str | Sequence[int]) -> list[list[int]]:
         raise InputError(f"--bands is {text!r}. Give numbers, as in 3,2,1, or 1,2,3/3,2,1 for each date.")
     return [list(map(int, date)) for date in (dates[0], dates[-1])]
 
-# %% ../../nbs/api/scene/detection.ipynb #fbaae10b
+# %% ../../nbs/api/scene/detection.ipynb #a57df292
 @contextmanager
 def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
     scene = job.scene
@@ -56,7 +54,13 @@ def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
                 f"{target} is an input, and the results would be written over or into it. Choose another --out."
             )
     stamps = [stamp(file) for file in inputs if file.exists()]
-    settings = [job.weights_hash, job.min_area, window, scene.metres, [date.tiles[0].bands for date in dates]]
+    settings = [
+        content_hash(job.weights),
+        job.min_area,
+        window,
+        scene.metres,
+        [date.tiles[0].bands for date in dates],
+    ]
     folder = out / ".unfinished" / digest([stamps, settings, __version__])
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -70,42 +74,7 @@ def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
             f"{out} is being written by another job. Wait for it, or choose another --out."
         ) from error
 
-
-def _save_windows(job: Job, cores: list[Window], folder: Path) -> None:
-    with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE):
-        for core in cores:
-            with atomic_path(_block_path(folder, core)) as partial:
-                np.savez_compressed(partial, **job(core)._asdict())
-
-
-def _block_path(folder: Path, core: Window) -> Path:
-    return folder / f"{core.row_off}-{core.col_off}.npz"
-
-
-def _predict_windows(
-    job: Job, cores: list[Window], folder: Path, scheduler: str | None, progress: bool
-) -> None:
-    waiting = [core for core in cores if not _block_path(folder, core).exists()]
-    with tqdm(
-        total=len(cores), initial=len(cores) - len(waiting), unit="window", disable=not progress
-    ) as bar:
-        if scheduler is None:
-            for core in waiting:
-                _save_windows(job, [core], folder)
-                bar.update()
-            return
-        with connect(scheduler) as client:
-            groups = [
-                waiting[start : start + 4] for start in range(0, len(waiting), 4)
-            ]  # neighbours share files
-            futures = client.map(
-                _save_windows, [job] * len(groups), groups, [folder.resolve()] * len(groups), pure=False
-            )
-            for group, future in zip(groups, futures, strict=True):
-                future.result()
-                bar.update(len(group))
-
-# %% ../../nbs/api/scene/detection.ipynb #0de980bb
+# %% ../../nbs/api/scene/detection.ipynb #2ce42e49
 def detect(
     before: str | Path,
     after: str | Path,
@@ -120,8 +89,9 @@ def detect(
     progress: bool = True,
 ) -> Detection:
     "Find the buildings that appeared or disappeared. Each date is a file, a VRT or a folder of tiles."
-    out, weights, card = Path(out).expanduser(), weights_path(weights).resolve(), read_card(weights)
-    window = model_entry(card.name).window if window is None else window
+    out, weights = Path(out).expanduser(), choose_weights(weights)
+    card = load_engine(weights).card
+    window = card.entry.window if window is None else window
     if not (64 <= window <= 4096 and 0 <= min_area <= 500):
         raise InputError(
             f"--window is {window} and --min-area {min_area}. Use 64 to 4096 pixels, and 0 to 500 m²."
@@ -131,16 +101,16 @@ def detect(
         rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE),
         closing(align(before, after, card, gsd, parse_bands(bands), masks)) as scene,
     ):
-        job = Job(scene, weights, content_hash(weights), card, min_area)
+        job = Job(scene, weights, min_area)
         window = max(
             32, int(min(window, 4096 / max(scene.steps))) // 32 * 32
         )  # bounded on the output grid too
         cores = list(scene.working.windows(window))
         with _scratch(job, out, window) as folder:
-            _predict_windows(job, cores, folder, scheduler, progress)
-            assembled = assemble(
-                job, ((core, Block(**np.load(_block_path(folder, core)))) for core in cores), folder
-            )
+            with closing(predict_windows(job, cores, folder, scheduler)) as blocks:
+                assembled = assemble(
+                    job, tqdm(blocks, total=len(cores), unit="window", disable=not progress), folder
+                )
             if assembled.unobserved_share == 1:
                 raise InputError(
                     f"{before} and {after} have no ground that both show: it is all nodata or masked."

@@ -37,10 +37,10 @@ def write_changes(changes: geopandas.GeoDataFrame, path: Path) -> None:
         warnings.filterwarnings("ignore", "'crs' was not provided")
         changes.to_file(path, layer="changes", geometry_type="Polygon", dataset_options={"VERSION": "1.3"})
 
-# %% ../../nbs/api/scene/outputs.ipynb #efc03bb5
+# %% ../../nbs/api/scene/outputs.ipynb #625e5484
 def assemble(job: Job, blocks: Iterable[tuple[Window, Block]], folder: Path) -> Assembled:
     "Write `change.tif` and `changes.gpkg` into `folder`."
-    scene, grid, names = job.scene, job.scene.output, TYPE_NAMES[job.card.task]
+    scene, grid, names = job.scene, job.scene.output, TYPE_NAMES[job.engine.card.task]
     tracers = {value: Tracer(tolerance=0.9 * max(1, *scene.steps)) for value in names}  # under a pixel
     previews, unobserved = np.zeros((2, *job.preview[1], 3), np.uint8), 0
     layout = {
@@ -56,7 +56,7 @@ def assemble(job: Job, blocks: Iterable[tuple[Window, Block]], folder: Path) -> 
         raster = rasterio.open(plain, "w", **vars(grid), **layout)
     with raster:
         raster.write_colormap(1, COLOURS)
-        raster.update_tags(task=job.card.task)
+        raster.update_tags(task=job.engine.card.task)
         for core, block in blocks:
             previews[:, *scaled_window(core, *job.preview).toslices()] = (
                 block.preview_before,

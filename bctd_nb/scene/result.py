@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summarise', 'Detection']
 
-# %% ../../nbs/api/scene/result.ipynb #886b7ae2
+# %% ../../nbs/api/scene/result.ipynb #12602014
 import html
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from PIL import Image
 
 from .. import __version__
 from ..data.imagery import Imagery
-from ..models.registry import model_entry
+from ..files import content_hash
 from .outputs import Assembled
 from .polygons import TYPE_NAMES
 from .prediction import Job
@@ -36,11 +36,10 @@ def _describe(imagery: Imagery) -> dict[str, Any]:
 
 
 def _notes(job: Job) -> list[str]:
-    scene, card = job.scene, job.card
+    scene, card = job.scene, job.engine.card
     notes = {
         "These weights find change, but not its type.": card.task == "binary",
-        "This network cannot tell new from demolished.": card.task == "type"
-        and model_entry(card.name).order_blind,
+        "This network cannot tell new from demolished.": card.task == "type" and card.entry.order_blind,
         "The imagery is coarser than the model's: expect it to miss small buildings.": min(scene.steps) < 0.6,
         "The shift between the dates could not be measured reliably, and was left.": not scene.shift.reliable,
     }
@@ -51,10 +50,12 @@ def _notes(job: Job) -> list[str]:
         notes[note] = imagery.tiles[0].assumed_order
     return [note for note, applies in notes.items() if applies]
 
-# %% ../../nbs/api/scene/result.ipynb #4ce18a33
+# %% ../../nbs/api/scene/result.ipynb #01076a49
 def summarise(job: Job, assembled: Assembled) -> dict[str, Any]:
     scene, changes, shift = job.scene, assembled.changes, job.scene.shift
-    areas = {name: changes.area_m2[changes["type"] == name] for name in TYPE_NAMES[job.card.task].values()}
+    areas = {
+        name: changes.area_m2[changes["type"] == name] for name in TYPE_NAMES[job.engine.card.task].values()
+    }
     down, right = (np.array([shift.down, shift.right]) * scene.steps * scene.metres).round(2).tolist()
     measured = {"right_m": right, "down_m": down, "length_m": round(float(np.hypot(down, right)), 2)}
     return {
@@ -74,10 +75,11 @@ def summarise(job: Job, assembled: Assembled) -> dict[str, Any]:
             "masks": [str(mask.path) for mask in scene.masks],
         },
         "weights": {
-            "model": job.card.name,
-            "sha256": job.weights_hash,
-            "gsd": job.card.gsd,
-            "threshold": job.card.threshold,
+            "model": job.engine.card.name,
+            "sha256": content_hash(job.weights),
+            "gsd": job.engine.card.gsd,
+            "engine": job.engine.name,
+            "threshold": job.engine.card.threshold,
         },
         "min_area_m2": job.min_area,
         "notes": _notes(job),
