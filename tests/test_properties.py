@@ -56,6 +56,9 @@ def test_tracing_does_not_depend_on_the_blocks(mask, side):
     outlines = [outline for outline, _ in tracer.pieces()]
     assert sorted(shapely.area(outlines)) == sorted(np.bincount(ndimage.label(mask)[0].ravel())[1:])
     assert shapely.is_valid(outlines).all()
+    assert np.array_equal(
+        shapely.contains_xy(shapely.union_all(outlines), *np.indices(mask.shape)[::-1] + 0.5), mask
+    )
 
 
 @given(

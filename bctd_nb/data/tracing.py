@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'Tracer']
 
-# %% ../../nbs/api/data/tracing.ipynb #39981123
+# %% ../../nbs/api/data/tracing.ipynb #777eadc5
 import numpy as np
 import shapely
 from affine import Affine
@@ -17,6 +17,11 @@ from scipy.cluster.hierarchy import DisjointSet
 Piece = tuple[shapely.Geometry, float]  # an outline in pixels, and its mean confidence
 
 
+def _needed(occupied: np.ndarray) -> np.ndarray:
+    "The occupied rows, and one after each run of them to keep the runs apart."
+    return np.flatnonzero(occupied | np.append(False, occupied[:-1]))
+
+
 class Tracer:
     "Collects the outlines of one mask, block by block. `tolerance` is in pixels."
 
@@ -26,15 +31,22 @@ class Tracer:
     def add(self, mask: np.ndarray, window: Window, confidence: np.ndarray | None = None) -> None:
         if not mask.any():
             return
+        # Tracing costs by the pixel, so the empty rows and columns are squeezed out first.
+        rows, columns = _needed(mask.any(1)), _needed(mask.any(0))
+        weights, mask = None if confidence is None else confidence[mask] / 255, mask[rows].take(columns, 1)
         numbers, _ = ndimage.label(mask)
-        inside = numbers[mask]
-        means = np.bincount(inside, None if confidence is None else confidence[mask] / 255) / np.bincount(
-            inside
-        ).clip(1)
-        # A shift of half a pixel, undone below, keeps GDAL from taking the first block for unplaced.
-        place = Affine.translation(window.col_off + 0.5, window.row_off + 0.5)
-        traced, order = zip(*shapes(numbers, mask, transform=place), strict=True)
-        outlines = shapely.transform(list(map(shapely.geometry.shape, traced)), lambda points: points - 0.5)
+        means = np.bincount(numbers[mask], weights) / np.bincount(numbers[mask]).clip(1)
+        # A shift of half a pixel, dropped below, keeps GDAL from taking the block for unplaced.
+        traced, order = zip(*shapes(numbers, mask, transform=Affine.translation(0.5, 0.5)), strict=True)
+        across, down = (
+            np.append(kept, kept[-1] + 1.0) + start
+            for kept, start in [(columns, window.col_off), (rows, window.row_off)]
+        )
+        outlines = shapely.transform(
+            list(map(shapely.geometry.shape, traced)),
+            lambda x, y: (across[x.astype(int)], down[y.astype(int)]),
+            interleaved=False,
+        )
         interior = shapely.box(*np.array(window.toranges())[::-1].T.ravel())
         whole, means = (
             shapely.contains_properly(interior, shapely.envelope(outlines)),

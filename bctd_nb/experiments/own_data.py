@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['RECIPE', 'any_dataset', 'Trained', 'train']
 
-# %% ../../nbs/api/experiments/own_data.ipynb #45bb3714
+# %% ../../nbs/api/experiments/own_data.ipynb #d55e4f4e
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock
 from torch import nn
 
@@ -20,13 +19,12 @@ from ..data.catalogue import open_dataset
 from ..data.layouts.torchgeo import pack_torchgeo
 from ..data.packed import PackedDataset
 from ..errors import InputError
+from .runs import fit_and_save, initial_model
 from .specs import RunSpec
 from ..files import content_hash, digest
-from ..models.registry import create_model
 from ..settings import load_settings, parse_options
 from ..training.cards import read_card, weights_path
-from ..training.checkpoints import load_model, save_model
-from ..training.fit import fit
+from ..training.checkpoints import load_model
 from ..training.recipe import make_recipe
 
 RECIPE = {
@@ -64,12 +62,9 @@ class Trained:
         warning = "" if best else " It found no change at all: train for longer, or check the labels."
         return f"Saved {self.weights}, with a validation F1 of {best:.1f}.{warning}"
 
-# %% ../../nbs/api/experiments/own_data.ipynb #60cae67f
+# %% ../../nbs/api/experiments/own_data.ipynb #33306a51
 def _starting_model(spec: RunSpec, dataset: PackedDataset, init: Path | None) -> nn.Module:
-    torch.manual_seed(spec.seed)
-    model = create_model(
-        spec.model, len(dataset.info.bands), dataset.info.task, spec.pretrained, **spec.arguments
-    )
+    model = initial_model(spec, dataset)
     if init:
         start = load_model(init)
         try:
@@ -115,16 +110,12 @@ def train(
     plan = make_recipe(**RECIPE | {"learning_rate": 5e-4 if start else 2e-3} | changes)
     packed = any_dataset(dataset, data)
     packed = packed.select(chosen or packed.info.bands)
-    spec, info = (
-        RunSpec("", model or "bctdnet_s", options, plan, tuple(packed.info.bands), pretrained, seed),
-        packed.info,
-    )
+    spec = RunSpec("", model or "bctdnet_s", options, plan, tuple(packed.info.bands), pretrained, seed)
     network = _starting_model(spec, packed, start)
     key = digest([spec.key(packed.fingerprint), start and content_hash(start)])
     (folder := load_settings().path("work") / "training" / key).mkdir(parents=True, exist_ok=True)
     out.parent.mkdir(parents=True, exist_ok=True)  # a bad path should fail now, and not after training
     with FileLock(folder.with_suffix(".lock")):
-        history = fit(network, packed, plan, folder, seed, devices, progress)
-        save_model(network, out, bands=info.bands, gsd=info.gsd, trained_on=info.title)
+        history = fit_and_save(network, spec, packed, folder, out, devices, progress)
         shutil.rmtree(folder)
     return Trained(out, history)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Dates', 'QUANTISED', 'trace', 'quantise', 'Exported', 'export_graph']
 
-# %% ../../nbs/api/training/export.ipynb #8dc96c37
+# %% ../../nbs/api/training/export.ipynb #e253bf27
 import logging
 import warnings
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -36,8 +37,8 @@ from .graphs import MULTIPLE, Graph, is_graph, runtime
 Dates = dict[str, np.ndarray]
 
 
-def trace(network: nn.Module, bands: int) -> Any:
-    "The ONNX graph of `network`, which takes two dates."
+def trace(network: nn.Module, bands: int, simplify: bool = True) -> Any:
+    "The ONNX graph of `network`. Only quantising needs it simplified, and the simplifier fails on BCTDNet."
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("Exporting needs two more packages. Install them with: pip install onnx onnxscript.")
     example = tuple(torch.zeros(1, bands, 128, 160, dtype=torch.uint8) for _ in range(2))
@@ -46,6 +47,7 @@ def trace(network: nn.Module, bands: int) -> Any:
         "input_names": ["before", "after"],
         "output_names": ["probabilities"],
         "dynamic_shapes": [sides] * 2,
+        "optimize": simplify,
     }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -53,17 +55,12 @@ def trace(network: nn.Module, bands: int) -> Any:
             program = torch.onnx.export(
                 fold_stems(deepcopy(network)).eval(), example, dynamo=True, verbose=False, **options
             )
-    except torch.onnx.OnnxExporterError as error:
-        raise InputError(
-            "This network cannot be traced for images of every size. Use its checkpoint."
-        ) from error
+    except RuntimeError as error:
+        remedy = "Export it without --int8, or use its checkpoint." if simplify else "Use its checkpoint."
+        raise InputError(f"PyTorch cannot export this network for images of every size. {remedy}") from error
     graph = program.model_proto  # type: ignore[union-attr]
-    for part in (
-        graph.graph,
-        *graph.graph.node,
-        *graph.graph.value_info,
-        *graph.graph.input,
-        *graph.graph.output,
+    for part in chain(
+        [graph.graph], *(getattr(graph.graph, kind) for kind in ("node", "value_info", "input", "output"))
     ):
         part.ClearField("metadata_props")  # stack traces, with this machine's paths
     return graph
@@ -124,7 +121,7 @@ def _crops(dataset: PackedDataset, count: int, seed: int) -> Iterator[Dates]:
         yield {"before": before, "after": after}
         yield {"before": after, "after": before}
 
-# %% ../../nbs/api/training/export.ipynb #cbe94501
+# %% ../../nbs/api/training/export.ipynb #a20194a5
 @dataclass(frozen=True)
 class Exported:
     path: Path
@@ -147,7 +144,10 @@ def export_graph(
         )
     network = Probabilities(load_model(weights), card.scale)
     noise = np.random.default_rng(0).integers(256, size=(2, 1, len(card.bands), 96, 192), dtype=np.uint8)
-    graph, checks = trace(network, len(card.bands)), [{"before": noise[0], "after": noise[1]}]
+    graph, checks = (
+        trace(network, len(card.bands), bool(calibration)),
+        [{"before": noise[0], "after": noise[1]}],
+    )
     if calibration:
         graph, checks = (
             quantise(graph, _crops(calibration, 24, seed=0)),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JointAttention', 'Aggregation', 'BranchDecoder', 'DMINet']
 
-# %% ../../../nbs/api/models/baselines/dminet.ipynb #c219f113
+# %% ../../../nbs/api/models/baselines/dminet.ipynb #3d5d8bb5
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,9 +32,8 @@ class JointAttention(nn.Module):
         for date, own, key, value in zip(dates, tokens, self.keys, self.values, strict=True):
             padded = functional.pad(query, padding), functional.pad(key(own), padding)
             queries, keys, values = (operand.float() for operand in (*padded, value(own)))
-            with torch.autocast(
-                date.device.type, enabled=False
-            ):  # unscaled scores outgrow 16 bits, and train to NaN
+            # Unscaled scores outgrow 16 bits, and train to NaN.
+            with torch.autocast("cuda" if date.is_cuda else "cpu", enabled=False):
                 context = functional.scaled_dot_product_attention(queries, keys, values, scale=1.0)
             attended.append(date + self.strength * context[:, 0].transpose(1, 2).unflatten(2, date.shape[2:]))
         return self.join(torch.cat(attended, 1)), (attended[0] - attended[1]).abs()
