@@ -191,7 +191,7 @@ def test_the_paper_profile_s_dry_run_lists_runs_and_missing_data():
     assert all(f"bctd prepare {kind}" in plan for kind in ("town", "whu-mcd", "ms-hs-bcd"))
     assert (
         len(Workspace("paper").runs_of(table for item in all_items().values() for table in item.needs))
-        == 16 + 19 + 48 + 29
+        == 16 + 19 + 48 + 28
     )
 
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['predict_windows']
 
-# %% ../../nbs/api/scene/pipeline.ipynb #5b323c51
+# %% ../../nbs/api/scene/pipeline.ipynb #88b9f69e
 import gzip
+import warnings
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import rasterio
 from numpy.lib.format import read_array
+from rasterio.errors import NotGeoreferencedWarning
 from rasterio.windows import Window
 
 from ..cluster import connect
@@ -39,7 +41,11 @@ def _save(job: Job, views: list[View], folder: Path) -> None:
 def _locally(job: Job, cores: list[Window], folder: Path, threads: int) -> Generator[Window, None, None]:
     "Save the windows, and yield each one, in order, once it is saved."
     running = deque[tuple[list[Window], Future[None]]]()
-    with ThreadPoolExecutor(threads) as pool:
+    # rasterio hides this warning in a way that threads undo, so it stays hidden for as long as they run.
+    with (
+        warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning),
+        ThreadPoolExecutor(threads) as pool,
+    ):
         for _, alike in groupby(map(job.read, cores), lambda view: view.seen.shape):
             while views := list(islice(alike, job.engine.batch)):
                 running.append(([view.core for view in views], pool.submit(_save, job, views, folder)))
