@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['JOBS', 'bench']
 
-# %% ../../nbs/api/benchmarks/bench.ipynb #bd1c95a6
+# %% ../../nbs/api/benchmarks/bench.ipynb #c6d5dfb5
+import ctypes
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,12 +23,20 @@ from ..training.devices import describe_hardware, training_precision
 JOBS = {"forward": bench_forward, "scene": bench_scene, "training": bench_training, "others": bench_others}
 
 
+def _keep_freed_memory() -> None:
+    "Left alone, glibc hands memory back between layers, which at random halves the speed of eager baselines."
+    if platform.libc_ver()[0] == "glibc":
+        for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(threshold, 2**30)
+
+
 def bench(jobs: Sequence[str] = (), side: int = 8192) -> str:
     "Time the named jobs, or all of them. `side` is the scene's, in pixels."
     for job in jobs:
         require_choice("job", job, JOBS)
     if side < 64:
         raise InputError(f"--side is {side}. Give at least 64 pixels.")
+    _keep_freed_memory()
     lines = [f"{describe_hardware()}; {training_precision()}; torch {torch.__version__}"]
     for job in jobs or JOBS:
         with TemporaryDirectory() as folder:

@@ -32,14 +32,14 @@ class ModelEntry:
     window: int = 256  # the side of the windows that scenes are cut into, margins aside
     revision: int = 1  # raise it when the network's meaning changes, so that its runs train again
 
-# %% ../../nbs/api/models/registry.ipynb #cac24c51
+# %% ../../nbs/api/models/registry.ipynb #afc1fc7d
 def _ours(title: str, path: str, loss: str = "cross_entropy", **facts: Any) -> ModelEntry:
     return ModelEntry(title, f"bctd_nb.models.{path}", loss, **facts)
 
 
 MODELS = {
     "bctdnet": _ours("BCTDNet", "bctdnet.network:BCTDNet", "bctdnet"),
-    "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice", window=1024),
+    "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice", window=768),
     "changeformer": _ours("ChangeFormer", "baselines.changeformer:ChangeFormer", "changeformer"),
     "tfi_gr": _ours("TFI-GR", "baselines.tfi_gr:TFIGR", "cross_entropy_dice"),
     "dtcdscn": _ours("DTCDSCN", "baselines.dtcdscn:DTCDSCN", "dtcdscn"),

@@ -74,7 +74,7 @@ def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
             f"{out} is being written by another job. Wait for it, or choose another --out."
         ) from error
 
-# %% ../../nbs/api/scene/detection.ipynb #2ce42e49
+# %% ../../nbs/api/scene/detection.ipynb #64de1de0
 def detect(
     before: str | Path,
     after: str | Path,
@@ -90,8 +90,8 @@ def detect(
 ) -> Detection:
     "Find the buildings that appeared or disappeared. Each date is a file, a VRT or a folder of tiles."
     out, weights = Path(out).expanduser(), choose_weights(weights)
-    card = load_engine(weights).card
-    window = card.entry.window if window is None else window
+    engine = load_engine(weights)
+    window = engine.window if window is None else window
     if not (64 <= window <= 4096 and 0 <= min_area <= 500):
         raise InputError(
             f"--window is {window} and --min-area {min_area}. Use 64 to 4096 pixels, and 0 to 500 m²."
@@ -99,7 +99,7 @@ def detect(
     masks = [masks] if isinstance(masks, str | Path) else masks
     with (
         rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE),
-        closing(align(before, after, card, gsd, parse_bands(bands), masks)) as scene,
+        closing(align(before, after, engine.card, gsd, parse_bands(bands), masks)) as scene,
     ):
         job = Job(scene, weights, min_area)
         window = max(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Engine', 'choose_weights', 'load_engine']
 
-# %% ../../nbs/api/scene/engines.ipynb #9f0880bc
+# %% ../../nbs/api/scene/engines.ipynb #ebf3f569
 import shutil
 from functools import lru_cache
 from pathlib import Path
@@ -23,6 +23,7 @@ from ..training.graphs import Graph, is_graph
 class Engine(Protocol):
     name: str
     card: ModelCard
+    window: int  # the default side, margins aside
     batch: int  # windows in one call
     threads: int  # calls at once
 

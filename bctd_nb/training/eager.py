@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Eager']
 
-# %% ../../nbs/api/training/eager.ipynb #18ddc3f3
+# %% ../../nbs/api/training/eager.ipynb #a87c7d8f
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ class Eager:
 
     def __init__(self, path: Path) -> None:
         self.card, self.device = read_card(path), best_device()
-        self.name = f"PyTorch on {self.device.type}"
+        self.name, self.window = f"PyTorch on {self.device.type}", self.card.entry.window
         self.batch, self.threads = (4, 2) if self.device.type == "cuda" else (1, 1)
         self.network = (
             Probabilities(load_model(path), self.card.scale)

@@ -30,15 +30,16 @@ def runtime() -> ModuleType:
 def is_graph(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
-# %% ../../nbs/api/training/graphs.ipynb #9335e2be
+# %% ../../nbs/api/training/graphs.ipynb #86308d70
 class Graph:
     "A file from `bctd export`. Call it as you would `Probabilities`, with arrays."
 
-    name, batch, threads = "ONNX Runtime", 1, min(8, os.cpu_count() or 1)
+    name, batch = "ONNX Runtime", 1
 
     def __init__(self, path: Path) -> None:
         options, stored = runtime().SessionOptions(), path.read_bytes()
-        options.intra_op_num_threads, options.enable_mem_pattern = 1, False
+        small = b"QuantizeLinear" in stored
+        options.intra_op_num_threads, options.enable_mem_pattern = 1 if small else 0, False  # 0 is every core
         try:
             self.session = runtime().InferenceSession(stored, options, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no narrower base
@@ -47,6 +48,8 @@ class Graph:
             ) from error
         self.metadata = self.session.get_modelmeta().custom_metadata_map
         self.card = ModelCard.from_metadata(self.metadata, path)
+        self.threads = min(4, os.cpu_count() or 1) if small else 1
+        self.window = self.card.entry.window * 4 // 3 if small else self.card.entry.window
 
     def __call__(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         height, width = before.shape[2:]
