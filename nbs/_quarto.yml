@@ -12,6 +12,19 @@ website:
   navbar:
     background: primary
     search: true
+    left:
+      - text: Manual
+        menu:
+          - manual/command-line.md
+          - manual/detect.md
+          - manual/model-card.md
+          - manual/datasets.md
+          - manual/studies.md
+          - manual/results.md
+          - manual/method.md
+          - manual/performance.md
+          - manual/cluster.md
+          - manual/contributing.md
   sidebar:
     style: floating
     collapse-level: 1
