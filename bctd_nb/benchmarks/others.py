@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['bench_others']
 
-# %% ../../nbs/api/benchmarks/others.ipynb #c626ad6d
+# %% ../../nbs/api/benchmarks/others.ipynb #e18ed3bf
 import shutil
 import time
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def _prepare(folder: Path, scale: int) -> dict[str, float]:
         )
     }
 
-
+# %% ../../nbs/api/benchmarks/others.ipynb #761aa272
 def _scene(folder: Path, scale: int) -> dict[str, float]:
     weights, (before, after) = choose_weights(None), write_scene(folder, round(2048 * scale**0.5))
     with closing(align(before, after, load_engine(weights).card)) as scene:
@@ -65,7 +65,7 @@ def _scene(folder: Path, scale: int) -> dict[str, float]:
         }
         return {name: _seconds(run) for name, run in jobs.items()}
 
-
+# %% ../../nbs/api/benchmarks/others.ipynb #f689d7d1
 def _render(folder: Path, scale: int) -> dict[str, float]:
     for record in Workspace(data=folder).all_records:
         for copy in range(1, scale):

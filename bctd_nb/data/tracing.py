@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'Tracer']
 
-# %% ../../nbs/api/data/tracing.ipynb #777eadc5
+# %% ../../nbs/api/data/tracing.ipynb #5750c86b
 import numpy as np
 import shapely
 from affine import Affine
@@ -17,8 +17,9 @@ from scipy.cluster.hierarchy import DisjointSet
 Piece = tuple[shapely.Geometry, float]  # an outline in pixels, and its mean confidence
 
 
-def _needed(occupied: np.ndarray) -> np.ndarray:
+def _needed(mask: np.ndarray) -> np.ndarray:
     "The occupied rows, and one after each run of them to keep the runs apart."
+    occupied = np.asarray(mask.any(1))
     return np.flatnonzero(occupied | np.append(False, occupied[:-1]))
 
 
@@ -32,7 +33,7 @@ class Tracer:
         if not mask.any():
             return
         # Tracing costs by the pixel, so the empty rows and columns are squeezed out first.
-        rows, columns = _needed(mask.any(1)), _needed(mask.any(0))
+        rows, columns = _needed(mask), _needed(mask.T)
         weights, mask = None if confidence is None else confidence[mask] / 255, mask[rows].take(columns, 1)
         numbers, _ = ndimage.label(mask)
         means = np.bincount(numbers[mask], weights) / np.bincount(numbers[mask]).clip(1)
