@@ -1249,6 +1249,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'bctd_nb/scene/prediction.py'),
                                           'bctd_nb.scene.prediction.Job.read': ( 'api/scene/prediction.html#job.read',
                                                                                  'bctd_nb/scene/prediction.py'),
+                                          'bctd_nb.scene.prediction.Job.weights_hash': ( 'api/scene/prediction.html#job.weights_hash',
+                                                                                         'bctd_nb/scene/prediction.py'),
                                           'bctd_nb.scene.prediction.View': ( 'api/scene/prediction.html#view',
                                                                              'bctd_nb/scene/prediction.py'),
                                           'bctd_nb.scene.prediction.View.for_model': ( 'api/scene/prediction.html#view.for_model',

@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 from .. import __version__
 from ..data.rasters import GDAL_CACHE
 from ..errors import InputError
-from ..files import content_hash, digest, stamp, write_text
+from ..files import digest, stamp, write_text
 from .alignment import align
 from .engines import choose_weights, load_engine
 from .outputs import assemble
@@ -41,7 +41,7 @@ def parse_bands(bands: str | Sequence[int]) -> list[list[int]]:
         raise InputError(f"--bands is {text!r}. Give numbers, as in 3,2,1, or 1,2,3/3,2,1 for each date.")
     return [list(map(int, date)) for date in (dates[0], dates[-1])]
 
-# %% ../../nbs/api/scene/detection.ipynb #a57df292
+# %% ../../nbs/api/scene/detection.ipynb #aeef2124
 @contextmanager
 def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
     scene = job.scene
@@ -55,7 +55,7 @@ def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
             )
     stamps = [stamp(file) for file in inputs if file.exists()]
     settings = [
-        content_hash(job.weights),
+        job.weights_hash,
         job.min_area,
         window,
         scene.metres,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Engine', 'choose_weights', 'load_engine']
 
-# %% ../../nbs/api/scene/engines.ipynb #ebf3f569
+# %% ../../nbs/api/scene/engines.ipynb #a3c8f139
 import shutil
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 
 from ..errors import InputError
-from ..files import stamp
+from ..files import content_hash
 from ..training.cards import ModelCard, weights_path
 from ..training.graphs import Graph, is_graph
 
@@ -42,10 +42,10 @@ def choose_weights(weights: str | Path | None) -> Path:
 
 
 @lru_cache(maxsize=1)
-def _load(path: Path, version: object) -> Engine:
+def _load(path: Path, version: str) -> Engine:
     return Graph(path) if is_graph(path) else resolve_name("bctd_nb.training.eager:Eager")(path)
 
 
-def load_engine(path: Path) -> Engine:
-    "The weights, ready to predict. They stay loaded until the file changes."
-    return _load(path, stamp(path))
+def load_engine(path: Path, known_hash: str = "") -> Engine:
+    "The weights, ready to predict. They stay loaded until weights with another hash are asked for."
+    return _load(path, known_hash or content_hash(path))

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MARGIN', 'PREVIEW_SIDE', 'scaled_window', 'colours', 'View', 'Block', 'Job']
 
-# %% ../../nbs/api/scene/prediction.ipynb #82ea6ef4
+# %% ../../nbs/api/scene/prediction.ipynb #288f4074
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from rasterio.windows import Window
 
 from ..data.grids import grown
 from ..data.pairs import UNKNOWN
+from ..files import content_hash
 from .alignment import Scene
 from .engines import Engine, load_engine
 
@@ -80,7 +82,7 @@ class Block(NamedTuple):
     preview_before: np.ndarray
     preview_after: np.ndarray
 
-# %% ../../nbs/api/scene/prediction.ipynb #fdaaf417
+# %% ../../nbs/api/scene/prediction.ipynb #ae064eab
 def _labels(chances: list[np.ndarray], observed: np.ndarray, threshold: float, speck: int) -> np.ndarray:
     labels = np.zeros_like(chances[0])
     for bit, chance in enumerate(chances):
@@ -99,9 +101,14 @@ class Job:
     weights: Path
     min_area: float
 
+    @cached_property
+    def weights_hash(self) -> str:
+        "Taken once, so that a file rewritten during the job does not swap the network halfway."
+        return content_hash(self.weights)
+
     @property
     def engine(self) -> Engine:
-        return load_engine(self.weights)
+        return load_engine(self.weights, self.weights_hash)
 
     @property
     def preview(self) -> tuple[tuple[float, float], tuple[int, int]]:

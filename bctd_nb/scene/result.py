@@ -17,7 +17,6 @@ from PIL import Image
 
 from .. import __version__
 from ..data.imagery import Imagery
-from ..files import content_hash
 from .outputs import Assembled
 from .polygons import TYPE_NAMES
 from .prediction import Job
@@ -50,7 +49,7 @@ def _notes(job: Job) -> list[str]:
         notes[note] = imagery.tiles[0].assumed_order
     return [note for note, applies in notes.items() if applies]
 
-# %% ../../nbs/api/scene/result.ipynb #01076a49
+# %% ../../nbs/api/scene/result.ipynb #74371a25
 def summarise(job: Job, assembled: Assembled) -> dict[str, Any]:
     scene, changes, shift = job.scene, assembled.changes, job.scene.shift
     areas = {
@@ -76,7 +75,7 @@ def summarise(job: Job, assembled: Assembled) -> dict[str, Any]:
         },
         "weights": {
             "model": job.engine.card.name,
-            "sha256": content_hash(job.weights),
+            "sha256": job.weights_hash,
             "gsd": job.engine.card.gsd,
             "engine": job.engine.name,
             "threshold": job.engine.card.threshold,
