@@ -86,7 +86,7 @@ def test_overfits_one_batch(name, arguments):
     batch, task = collate([crop, reverse(crop)]), "binary" if model_entry(name).order_blind else "type"
     batch = batch._replace(change=batch.change.clamp(max=1)) if task == "binary" else batch
     model = narrow(name, task=task, **arguments).to(memory_format=torch.channels_last)
-    optimizer = Recipe(learning_rate=1e-2).optimizer(model.parameters())
+    optimizer = Recipe(learning_rate=1e-2).optimizer(model)
     for _ in range(200):
         output = model(*batch.images)
         labels = decide(change_probabilities(output.change)).numpy()
@@ -112,7 +112,7 @@ def test_frozen_branch_stays_frozen():
     model = narrow("bctdnet").train()
     start = {key: value.clone() for key, value in model.encoder.sam.state_dict().items()}
     model(*torch.rand(2, 2, 3, 64, 64)).change.sum().backward()
-    Recipe().optimizer(model.parameters()).step()
+    Recipe().optimizer(model).step()
     assert all(torch.equal(value, start[key]) for key, value in model.encoder.sam.state_dict().items())
 
 

@@ -52,7 +52,7 @@ def bench_training(folder: Path, side: int) -> list[str]:
     def contender(sample: Callable[[int], Pair], tuned: bool, mixed: bool = False) -> Callable[[], None]:
         layout = torch.channels_last if tuned else torch.contiguous_format
         model = create_model("bctdnet", **spec.arguments).to(device).to(memory_format=layout)
-        optimizer = spec.recipe.optimizer(model.parameters(), fused=tuned)
+        optimizer = spec.recipe.optimizer(model, fused=tuned)
 
         def step() -> None:
             batch = Batch(

@@ -26,6 +26,7 @@ DATASETS = {
     "synthetic": Known("Synthetic town", "town:synthetic_town"),
     "synthetic-bands": Known("Synthetic bands", "town:synthetic_bands"),
     "levir-mcd": Known("LEVIR-MCD", "layouts.levir_mcd:levir_mcd"),
+    "xbd-mcd": Known("xBD-MCD", "layouts.xbd_mcd:xbd_mcd"),
     "corpus": Known("Shipped model's corpus", "layouts.corpus:corpus"),
     "ms-hs-bcd": Known("MS-HS BCD", "layouts.ms_hs_bcd:ms_hs_bcd"),
     "ms-hs-bcd-compressed": Known("MS-HS BCD, compressed", "compressed:compressed", made_from="ms-hs-bcd"),

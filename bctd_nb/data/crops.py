@@ -66,8 +66,9 @@ class TrainingCrops:
     seed: int
 
     def _crop(self, position: int, change_bias: float, random: np.random.Generator) -> Pair:
-        pair = self.dataset[position]
+        pair = self.dataset.stored_pair(position)
         crop = random_window(pair, self.side, random, pair.change if random.random() < change_bias else None)
+        crop = self.dataset.keep_bands(crop)
         # Start from the true order, so that `reversal` alone decides.
         return reverse(crop, self.dataset.info.task) if crop.name.endswith(REVERSED) else crop
 

@@ -81,13 +81,22 @@ class PackedDataset:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Pair:
+        return self.keep_bands(self.stored_pair(index))
+
+    def keep_bands(self, pair: Pair) -> Pair:
+        "A stored pair, or a crop of one, with only the selected bands."
+        if self.info.bands == self.stored_bands:
+            return pair
+        chosen = [self.stored_bands.index(band) for band in self.info.bands]
+        return replace(pair, before=pair.before.take(chosen, -1), after=pair.after.take(chosen, -1))
+
+    def stored_pair(self, index: int) -> Pair:
+        "A pair with every stored band. It is a view, so nothing is read until it is used."
         entry, depth = self.entries[index], len(self.stored_bands)
         size = entry.height, entry.width
         area = entry.height * entry.width
         stored = self._bytes[entry.offset : entry.offset + area * (2 * depth + 3)]
         images = stored[: 2 * depth * area].reshape(2, *size, depth)
-        if self.info.bands != self.stored_bands:
-            images = images[..., [self.stored_bands.index(band) for band in self.info.bands]]
         change, before, after = stored[2 * depth * area :].reshape(3, *size)
         return Pair(entry.name, images[0], images[1], change, before, after, entry.split, entry.block)
 

@@ -39,9 +39,10 @@ class RunSpec:
 
     @property
     def identity(self) -> str:
-        arguments = _changed(self.arguments, default_arguments(self.model))
+        defaults = default_arguments(self.model)
+        arguments = _changed(self.arguments, defaults)
         recipe = _changed(flatten_recipe(self.recipe), flatten_recipe(Recipe()))
-        revisions = TRAINING_REVISION, model_entry(self.model).revision
+        revisions = TRAINING_REVISION, model_entry(self.model).revision_of(defaults | self.arguments)
         return digest([self.to_json() | {"arguments": arguments, "recipe": recipe}, revisions])
 
     def key(self, fingerprint: str) -> str:

@@ -80,6 +80,8 @@ class ChangeNetwork(nn.Module):
     independent_classes = False  # whether its logits come from `joint_logits`, so that no softmax is needed
     encoder_title = "from scratch"  # for tables: the encoder, and where its weights came from
 
+    flips = False  # whether a prediction is the mean over the four mirror images
+
     def __init__(self, in_channels: int) -> None:
         super().__init__()
         self.standardise = Standardise(in_channels)
@@ -93,7 +95,15 @@ class ChangeNetwork(nn.Module):
         padding = (0, -width % self.multiple, 0, -height % self.multiple)
         dates = self.standardise(before), self.standardise(after)
         if not any(padding):
-            return self.compare(*dates)
-        return self.compare(*(functional.pad(date, padding, "replicate") for date in dates)).cropped(
-            height, width
-        )
+            return self._averaged(*dates)
+        padded = [functional.pad(date, padding, "replicate") for date in dates]
+        return self._averaged(*padded).cropped(height, width)
+
+    def _averaged(self, before: Tensor, after: Tensor) -> ChangeOutput:
+        output = self.compare(before, after)
+        if self.flips and not self.training:
+            for axes in ([2], [3], [2, 3]):
+                mirrored = self.compare(before.flip(axes), after.flip(axes))
+                output.change = output.change + mirrored.change.flip(axes)
+            output.change = output.change / 4
+        return output

@@ -9,7 +9,7 @@ __all__ = ['MODELS', 'ModelEntry', 'register_model', 'list_models', 'model_entry
 import inspect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -31,6 +31,15 @@ class ModelEntry:
     order_blind: bool = False  # answers the same when the dates are swapped, so cannot type a change
     window: int = 256  # the side of the windows that scenes are cut into, margins aside
     revision: int = 1  # raise it when the network's meaning changes, so that its runs train again
+    # Where only one variant's meaning changed: its argument, the value, and that variant's revision.
+    variant_revisions: tuple[tuple[str, Any, int], ...] = ()
+    # What an argument stood at before it existed, for checkpoints that do not name it.
+    unstated_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def revision_of(self, arguments: dict[str, Any]) -> int:
+        "The revision of the variant that these arguments build."
+        variants = [number for name, value, number in self.variant_revisions if arguments.get(name) == value]
+        return max([self.revision, *variants])
 
 # %% ../../nbs/api/models/registry.ipynb #afc1fc7d
 def _ours(title: str, path: str, loss: str = "cross_entropy", **facts: Any) -> ModelEntry:
@@ -38,7 +47,13 @@ def _ours(title: str, path: str, loss: str = "cross_entropy", **facts: Any) -> M
 
 
 MODELS = {
-    "bctdnet": _ours("BCTDNet", "bctdnet.network:BCTDNet", "bctdnet"),
+    "bctdnet": _ours(
+        "BCTDNet",
+        "bctdnet.network:BCTDNet",
+        "bctdnet",
+        variant_revisions=(("head", "plain", 2), ("sam", "mobilesam", 2)),
+        unstated_arguments={"sam_last_stride": 2},
+    ),
     "bctdnet_s": _ours("BCTDNet-S", "bctdnet.small:SmallBCTDNet", "bctdnet_dice", window=768),
     "changeformer": _ours("ChangeFormer", "baselines.changeformer:ChangeFormer", "changeformer"),
     "tfi_gr": _ours("TFI-GR", "baselines.tfi_gr:TFIGR", "cross_entropy_dice"),
@@ -46,9 +61,22 @@ MODELS = {
     "seifnet": _ours("SEIFNet", "baselines.seifnet:SEIFNet", "seifnet"),
     "swinsunet": _ours("SwinSUNet", "baselines.swinsunet:SwinSUNet", "swinsunet"),
     "dminet": _ours("DMINet", "baselines.dminet:DMINet", "dminet"),
-    "sam_cd": _ours("SAM-CD", "baselines.sam_cd:SAMCD", "sam_cd"),
+    "sam_cd": _ours(
+        "SAM-CD",
+        "baselines.sam_cd:SAMCD",
+        "sam_cd",
+        variant_revisions=(("sam", "mobilesam", 2),),
+        unstated_arguments={"sam_last_stride": 2},
+    ),
     "cd_stmamba": _ours("CD-STMamba", "baselines.cd_stmamba:CDSTMamba", "cd_stmamba", interpretation=True),
-    "msf_net": _ours("MSF-Net", "baselines.msf_net:MSFNet", "every_output", interpretation=True),
+    "msf_net": _ours(
+        "MSF-Net",
+        "baselines.msf_net:MSFNet",
+        "every_output",
+        interpretation=True,
+        revision=2,
+        unstated_arguments={"reduced": True},
+    ),
     "siam_conc": _ours("Siam-conc", "baselines.nested_unet:siam_conc", "nested_unet"),
     "siam_diff": _ours("Siam-diff", "baselines.nested_unet:siam_diff", "nested_unet"),
     "siam_conc_diff": _ours("Siam-conc-diff", "baselines.nested_unet:siam_conc_diff", "nested_unet"),
@@ -102,7 +130,7 @@ def create_model(
     require_choice("task", task, CLASSES)
     # Defaults are stored too, so that a checkpoint outlives a change of default.
     arguments = {"in_channels": in_channels, "task": task, **default_arguments(name), **arguments}
-    for key in {"in_channels", "width", "sam_blocks", "zoom"} & set(arguments):
+    for key in {"in_channels", "width", "sam_blocks", "stages"} & set(arguments):
         if type(arguments[key]) is not int or arguments[key] < (4 if key == "width" else 1):
             raise InputError(
                 f"{name}'s {key} is {arguments[key]!r}. Give a whole number; a width starts at 4."

@@ -33,7 +33,7 @@ def save_model(model: nn.Module, path: Path, half: bool = False, **card: Any) ->
 def load_model(path: str | Path | None = None) -> nn.Module:
     "Rebuild a saved model, ready to predict. With no path, the shipped `bctdnet_s`."
     card, path = read_card(path), weights_path(path)
-    model = create_model(card.name, **card.arguments)
+    model = create_model(card.name, **card.entry.unstated_arguments | card.arguments)
     try:
         model.load_state_dict(load_file(path))
     except RuntimeError as error:

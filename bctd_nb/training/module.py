@@ -71,7 +71,7 @@ class ChangeModule(LightningModule):
         return self.average.module if self.average else self.model
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.recipe.optimizer(self.model.parameters())
+        optimizer = self.recipe.optimizer(self.model)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: self.recipe.rate_share(step, self.steps)
         )

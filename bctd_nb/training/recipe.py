@@ -7,7 +7,6 @@ __all__ = ['SCHEDULES', 'Recipe', 'flatten_recipe', 'make_recipe']
 
 # %% ../../nbs/api/training/recipe.ipynb #1c4fef3e
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -28,6 +27,7 @@ SCHEDULES = {  # the share of the learning rate, from the progress (0 to 1) and 
 class Recipe:
     loss: str = "original"
     learning_rate: float = 3.5e-4  # of AdamW
+    backbone_learning_rate: float | None = None  # of a timm backbone; by default the same
     weight_decay: float = 1e-3
     schedule: str = "constant"
     warmup: float = 0.0  # share of the steps
@@ -61,11 +61,21 @@ class Recipe:
         warm = min(1.0, (step + 1) / max(1.0, self.warmup * total))
         return warm * SCHEDULES[self.schedule](step / total, step // steps)
 
-    def optimizer(
-        self, parameters: Iterable[torch.nn.Parameter], fused: bool = True
-    ) -> torch.optim.Optimizer:
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        return torch.optim.AdamW(trainable, self.learning_rate, weight_decay=self.weight_decay, fused=fused)
+    def optimizer(self, model: torch.nn.Module, fused: bool = True) -> torch.optim.Optimizer:
+        "AdamW over the model's trainable parameters."
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        groups: list[dict[str, Any]] = [{"params": trainable}]
+        if self.backbone_learning_rate is not None:
+            backbones = [module for module in model.modules() if getattr(module, "is_backbone", False)]
+            pretrained = {parameter for backbone in backbones for parameter in backbone.parameters()}
+            groups = [
+                {"params": [one for one in trainable if one not in pretrained]},
+                {
+                    "params": [one for one in trainable if one in pretrained],
+                    "lr": self.backbone_learning_rate,
+                },
+            ]
+        return torch.optim.AdamW(groups, self.learning_rate, weight_decay=self.weight_decay, fused=fused)
 
 # %% ../../nbs/api/training/recipe.ipynb #90ceef37
 def flatten_recipe(recipe: Recipe) -> dict[str, Any]:
@@ -80,7 +90,7 @@ def make_recipe(**settings: Any) -> Recipe:
     defaults = flatten_recipe(Recipe())
     for name, value in settings.items():
         require_choice("recipe setting", name, defaults)
-        kind = int if defaults[name] is None else type(defaults[name])
+        kind = int if name in ("steps", "crop") else float if defaults[name] is None else type(defaults[name])
         if kind is float and type(value) is int:
             settings[name] = float(value)
         elif type(value) is not kind and value is not defaults[name]:

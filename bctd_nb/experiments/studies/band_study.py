@@ -28,7 +28,10 @@ def band_row(model: str, bands: str, label: str = "") -> Row:
         "schedule": "halve_every_8",
         "weight_decay": 0.01,
     }
-    return Row(label or bands, model, original=original | STUDY_RECIPE, bands=BAND_SETS[bands])
+    repeated = (model, bands) == ("siam_diff", "gf1-3")  # this row measures the noise between seeds
+    return Row(
+        label or bands, model, original=original | STUDY_RECIPE, bands=BAND_SETS[bands], repeated=repeated
+    )
 
 
 def band_table(number: int, title: str, rows: list[Row]) -> ScoreTable:

@@ -23,14 +23,14 @@ class Row:
     recipe: dict[str, Any] = field(default_factory=dict)  # and so do these
     original: dict[str, Any] = field(default_factory=dict)  # its authors' recipe, which the profile overrides
     bands: tuple[str, ...] = ()
-    length: int = 1  # as a multiple of the profile's epochs
+    length: float = 1  # as a multiple of the profile's epochs
     repeated: bool = False  # also trained with the profile's `reference_seeds`, as the full BCTDNet always is
 
     def specs(self, paper: str, dataset: str, profile: Profile) -> list[RunSpec]:
         "One spec for each seed."
         arguments = profile.arguments(self.model) | self.arguments
         recipe = make_recipe(**self.original | profile.recipe(paper) | self.recipe)
-        recipe = replace(recipe, epochs=recipe.epochs * self.length)
+        recipe = replace(recipe, epochs=max(1, round(recipe.epochs * self.length)))
         reference = self.repeated or (self.model == "bctdnet" and not self.arguments and not self.recipe)
         seeds = dict.fromkeys(profile.seeds + profile.reference_seeds * reference)
         return [

@@ -38,10 +38,11 @@ class SAMCD(ChangeNetwork):
         sam: str | FrozenEncoder = "mobilesam",
         sam_weights: str | None = None,
         sam_blocks: int = 12,
+        sam_last_stride: int = 1,
     ) -> None:
         super().__init__(in_channels)
         self.sam = (
-            frozen_encoder(sam, in_channels, pretrained, sam_weights, sam_blocks)
+            frozen_encoder(sam, in_channels, pretrained, sam_weights, sam_blocks, last_stride=sam_last_stride)
             if isinstance(sam, str)
             else sam
         )

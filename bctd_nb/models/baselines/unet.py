@@ -10,26 +10,57 @@ import torch
 from torch import Tensor, nn
 
 from ..base import CLASS_COUNTS, ChangeNetwork, ChangeOutput
-from ..layers import conv_block, encode_dates, resize, resnet18, resnet_title
+from ..layers import backbone_pyramid, backbone_title, conv_block, encode_dates, resize
 
 
 class UNet(ChangeNetwork):
+    """A Siamese U-Net on any timm backbone.
+
+    Args:
+        width: Channels of the finest decoder step. Each coarser step doubles them.
+        backbone: The name of a timm feature extractor.
+        stages: How many of its maps to use, from stride 4 on.
+        zoom: The factor by which images are enlarged first, for buildings that are a few pixels wide.
+        difference: Whether the decoder also receives the absolute difference of the dates' features.
+        flips: Whether predictions are averaged over the four mirror images.
+    """
+
     def __init__(
-        self, in_channels: int = 3, task: str = "type", pretrained: bool = False, width: int = 32
+        self,
+        in_channels: int = 3,
+        task: str = "type",
+        pretrained: bool = False,
+        width: int = 32,
+        backbone: str = "resnet18.a1_in1k",
+        stages: int = 4,
+        zoom: float = 1.0,
+        difference: bool = False,
+        flips: bool = False,
     ) -> None:
         super().__init__(in_channels)
-        self.encoder, self.encoder_title = resnet18(in_channels, pretrained), resnet_title(pretrained)
-        widths = [8 * width, 4 * width, 2 * width, width]  # coarse to fine
-        inputs = [2 * skip + below for skip, below in zip((512, 256, 128, 64), [0, *widths], strict=False)]
-        self.steps = nn.ModuleList(
-            nn.Sequential(conv_block(joined, own, 1), conv_block(own, own))
-            for joined, own in zip(inputs, widths, strict=True)
-        )
+        self.zoom = zoom
+        self.difference = difference
+        self.flips = flips
+        self.encoder = backbone_pyramid(backbone, in_channels, pretrained, stages)
+        self.encoder_title = backbone_title(backbone, pretrained)
+        self.steps = nn.ModuleList()
+        below = 0
+        for level, skip in reversed(list(enumerate(self.encoder.feature_info.channels()))):
+            own = width * 2**level
+            joined = skip * (3 if difference else 2) + below
+            self.steps.append(nn.Sequential(conv_block(joined, own, 1), conv_block(own, own)))
+            below = own
         self.classifier = nn.Conv2d(width, CLASS_COUNTS[task], 1)
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
-        earlier, later = encode_dates(self.encoder, before, after)
-        decoded: list[Tensor] = []
-        for step, *dates in zip(self.steps, earlier[::-1], later[::-1], strict=True):
-            decoded = [step(torch.cat([*dates, *(resize(below, dates[0].shape) for below in decoded)], 1))]
-        return ChangeOutput(resize(self.classifier(decoded[0]), before.shape))
+        enlarged = [round(self.zoom * side) for side in before.shape[2:]]
+        earlier, later = encode_dates(self.encoder, resize(before, enlarged), resize(after, enlarged))
+        decoded = None
+        for step, first, second in zip(self.steps, earlier[::-1], later[::-1], strict=True):
+            parts = [first, second]
+            if self.difference:
+                parts.append((first - second).abs())
+            if decoded is not None:
+                parts.append(resize(decoded, first.shape))
+            decoded = step(torch.cat(parts, 1))
+        return ChangeOutput(resize(self.classifier(decoded), before.shape))

@@ -16,7 +16,7 @@ from ...errors import require_choice
 from .fusion import Addition, Concatenation, InteractiveAttention
 from ..encoders.frozen import FrozenEncoder
 from ..encoders.pyramid import STRIDES, projection_to_stride
-from ..layers import conv_block
+from ..layers import conv_block, resize
 
 
 def adapter(channels: int, width: int, stride: int, target: int) -> nn.Sequential:
@@ -63,7 +63,13 @@ class DualEncoder(nn.Module):
     "Either branch may be absent, and then nothing is fused."
 
     def __init__(
-        self, sam: FrozenEncoder | None, cnn: LocalBranch | None, width: int, fusion: str, window: int | None
+        self,
+        sam: FrozenEncoder | None,
+        cnn: LocalBranch | None,
+        width: int,
+        fusion: str,
+        window: int | None,
+        sam_size: int | None = None,
     ) -> None:
         super().__init__()
         fusions: dict[str, Callable[[], nn.Module]] = {
@@ -72,7 +78,9 @@ class DualEncoder(nn.Module):
             "iam": lambda: InteractiveAttention(width, window),
         }
         require_choice("fusion", fusion, fusions)
-        self.sam, self.cnn = sam, cnn
+        self.sam = sam
+        self.cnn = cnn
+        self.sam_size = sam_size
         taps = zip(sam.channels, sam.strides, STRIDES, strict=True) if sam else ()
         self.adapters = nn.ModuleList(adapter(channels, width, *strides) for channels, *strides in taps)
         self.fusions = nn.ModuleList(fusions[fusion]() for _ in STRIDES if sam and cnn)
@@ -81,9 +89,12 @@ class DualEncoder(nn.Module):
         local = self.cnn(images) if self.cnn else []
         if self.sam is None:
             return local
-        adapted = [adapt(tap) for adapt, tap in zip(self.adapters, self.sam(images), strict=True)]
-        return (
-            [fuse(*maps) for fuse, *maps in zip(self.fusions, adapted, local, strict=True)]
-            if local
-            else adapted
-        )
+        taps = self.sam(resize(images, (self.sam_size, self.sam_size)) if self.sam_size else images)
+        adapted = [adapt(tap) for adapt, tap in zip(self.adapters, taps, strict=True)]
+        if self.sam_size:  # back to the strides of the image as it was given
+            height, width = images.shape[2:]
+            sizes = [(height // stride, width // stride) for stride in STRIDES]
+            adapted = list(map(functional.adaptive_avg_pool2d, adapted, sizes))
+        if not local:
+            return adapted
+        return [fuse(*maps) for fuse, *maps in zip(self.fusions, adapted, local, strict=True)]

@@ -13,7 +13,7 @@ from ...errors import require_choice
 from ..base import CLASS_COUNTS, ChangeNetwork, ChangeOutput, joint_logits
 from .decoders import BitemporalDecoder, ExtractionDecoder
 from .encoder import DualEncoder, LocalBranch
-from .heads import AttributeAware, BranchHead
+from .heads import AttributeAware, BranchHead, start_from_prior
 from ..encoders.pyramid import frozen_encoder
 from ..layers import resize
 
@@ -39,6 +39,8 @@ class BCTDNet(ChangeNetwork):
         sam_weights: str | None = None,  # a local file, in place of the hub's
         sam_blocks: int = 12,
         halved_stride: bool = False,
+        sam_last_stride: int = 1,  # of MobileSAM's last stage
+        sam_size: int | None = None,  # images are resized to this side for SAM
     ) -> None:
         super().__init__(in_channels)
         require_choice("encoder", encoder, ["cnn", "sam", "both"])
@@ -46,14 +48,20 @@ class BCTDNet(ChangeNetwork):
         self.task, self.extraction_supervision = task, extraction_supervision
         frozen = None
         if encoder != "cnn":
-            frozen = frozen_encoder(sam, in_channels, pretrained, sam_weights, sam_blocks, halved_stride)
+            frozen = frozen_encoder(
+                sam, in_channels, pretrained, sam_weights, sam_blocks, halved_stride, sam_last_stride
+            )
         local = LocalBranch(in_channels, width) if encoder != "sam" else None
         self.encoder_title = frozen.title if frozen else "CNN from scratch"
-        self.encoder = DualEncoder(frozen, local, width, fusion, window)
+        self.encoder = DualEncoder(frozen, local, width, fusion, window, sam_size)
         self.extraction, self.bitemporal = ExtractionDecoder(width), BitemporalDecoder(width)
         self.buildings = nn.Conv2d(width, 2, 1)  # two classes, as L_SC is always zero on one
         self.either = nn.Conv2d(width, CLASS_COUNTS[task] if head == "plain" else 1, 1)
-        self.head = None if head == "plain" else AttributeAware(width) if head == "aas" else BranchHead(width)
+        self.head: nn.Module | None = None
+        if head == "plain":
+            start_from_prior(self.either)
+        else:
+            self.head = AttributeAware(width) if head == "aas" else BranchHead(width)
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
         maps = self.encoder(torch.cat([before, after]))

@@ -120,16 +120,6 @@ class SmallBCTDNet(ChangeNetwork):
         )
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
-        output = self._one_view(before, after)
-        if self.flips and not self.training:
-            mirrored = (
-                self._one_view(before.flip(axes), after.flip(axes)).change.flip(axes)
-                for axes in ([2], [3], [2, 3])
-            )
-            output.change = sum(mirrored, output.change) / 4
-        return output
-
-    def _one_view(self, before: Tensor, after: Tensor) -> ChangeOutput:
         images = torch.cat([before, after])
         maps = self.pyramid(
             images if self.zoom == 1 else resize(images, [self.zoom * side for side in before.shape[2:]])

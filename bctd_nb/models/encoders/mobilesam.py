@@ -47,14 +47,21 @@ class MobileSAM(FrozenEncoder):
     channels = (64, 128, 160, 320)
 
     def __init__(
-        self, in_channels: int, pretrained: bool, weights: str | None = None, halved_stride: bool = False
+        self,
+        in_channels: int,
+        pretrained: bool,
+        weights: str | None = None,
+        halved_stride: bool = False,
+        last_stride: int = 1,
     ) -> None:
         super().__init__()
         # Not by name: importing the `mobile_sam` package replaces that entry of timm's registry.
         self.trunk: Any = tiny_vit_5m_224(
             in_chans=in_channels, features_only=True, pretrained_cfg={"input_size": (3, 224, 224)}
         )
-        self.strides = (2, 4, 8, 16) if halved_stride else (4, 8, 16, 32)
+        self.trunk.stages_3.downsample.conv2.conv.stride = (last_stride, last_stride)
+        first = 2 if halved_stride else 4
+        self.strides = (first, 2 * first, 4 * first, 4 * first * last_stride)
         self.title = "MobileSAM" if pretrained else "random TinyViT-5M"
         if halved_stride:
             self.trunk.patch_embed.conv2.conv.stride = (1, 1)

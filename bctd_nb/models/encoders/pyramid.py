@@ -24,11 +24,12 @@ def frozen_encoder(
     weights: str | None,
     blocks: int,
     halved_stride: bool = False,
+    last_stride: int = 1,
 ) -> FrozenEncoder:
-    "`blocks` applies to SAM ViT-B, and `halved_stride` to MobileSAM."
+    "`blocks` applies to SAM ViT-B, and the two strides to MobileSAM."
     require_choice("SAM encoder", name, ["mobilesam", "sam_vit_b", "fastsam"])
     if name == "mobilesam":
-        return MobileSAM(in_channels, pretrained, weights, halved_stride)
+        return MobileSAM(in_channels, pretrained, weights, halved_stride, last_stride)
     if halved_stride:
         raise InputError(f"halved_stride applies to MobileSAM only, not to {name}.")
     if name == "fastsam":
