@@ -13,10 +13,12 @@ from difflib import get_close_matches
 class InputError(ValueError):
     "A mistake in the user's files or arguments."
 
-# %% ../nbs/api/errors.ipynb #b94b1702
+
 def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
-    "Raise an `InputError` that lists the `choices`, unless `value` is one of them."
+    "Raise an `InputError` that lists the `choices` and suggests the nearest, unless `value` is one of them."
     known = list(choices)
-    if value not in known:
-        hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(value), known, n=1))
-        raise InputError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(known)}.")
+    if value in known:
+        return
+    nearest = get_close_matches(str(value), known, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise InputError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(known)}.")

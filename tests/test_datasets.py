@@ -14,14 +14,14 @@ from PIL import Image
 
 from bctd_nb.cli import main
 from bctd_nb.data.catalogue import open_dataset
-from bctd_nb.data.layouts.ms_hs_bcd import download
+from bctd_nb.data.datasets.ms_hs_bcd import download
 from bctd_nb.data.pairs import colour_change
 from bctd_nb.data.prepare import prepare
 from bctd_nb.data.rasters import write_raster
 from bctd_nb.data.town import CRS, TRANSFORM, town_pairs
 from bctd_nb.errors import InputError
 from bctd_nb.experiments.own_data import train
-from bctd_nb.training.cards import read_card
+from bctd_nb.models.cards import read_card
 
 PAIRS = list(town_pairs(160, (2, 1, 1)))
 

@@ -22,9 +22,9 @@ from bctd_nb.data.pairs import Pair, reverse
 from bctd_nb.data.rasters import write_raster
 from bctd_nb.data.town import TRANSFORM, make_town
 from bctd_nb.errors import InputError
-from bctd_nb.evaluate import evaluate
+from bctd_nb.experiments.evaluation import evaluate
 from bctd_nb.scene.prediction import Job
-from bctd_nb.training.checkpoints import save_model
+from bctd_nb.models.checkpoints import save_model
 
 
 @pytest.fixture(scope="module")

@@ -18,18 +18,18 @@ from bctd_nb.cli import main
 from bctd_nb.errors import InputError
 from bctd_nb.files import content_hash
 from bctd_nb.models.base import change_probabilities
-from bctd_nb.scene.engines import load_engine
+from bctd_nb.inference.engines import load_engine
 from bctd_nb.training import export
-from bctd_nb.training.cards import read_card, weights_path
-from bctd_nb.training.checkpoints import save_model
-from bctd_nb.training.graphs import Graph
+from bctd_nb.models.cards import read_card, weights_path
+from bctd_nb.models.checkpoints import save_model
+from bctd_nb.inference.onnx_engine import OnnxEngine
 
 SHIPPED_GRAPH = weights_path().with_suffix(".onnx")
 
 
 @pytest.fixture(scope="module")
 def graph():
-    return Graph(SHIPPED_GRAPH)
+    return OnnxEngine(SHIPPED_GRAPH)
 
 
 def test_a_float_graph_gives_pytorch_s_answers_at_any_size():
@@ -37,7 +37,7 @@ def test_a_float_graph_gives_pytorch_s_answers_at_any_size():
     model = create_model("unet", 4, "binary").eval()
     save_model(model, Path("own.safetensors"), bands=("red", "green", "blue", "nir"), gsd=2.0)
     assert main(["export", "own.safetensors", "--out", "Own.ONNX"]) == 0
-    graph = Graph(Path("Own.ONNX"))
+    graph = OnnxEngine(Path("Own.ONNX"))
     assert (
         graph.card == read_card("own.safetensors")
         and os.fsencode(sys.prefix) not in Path("Own.ONNX").read_bytes()
@@ -63,7 +63,7 @@ def test_a_graph_that_strays_is_not_written(monkeypatch):
     save_model(model, Path("other.safetensors"))
     Path("other.onnx").write_text("an earlier export")
     with pytest.raises(InputError, match="off PyTorch's answers"):
-        export.export_graph("other.safetensors", "other.onnx")
+        export.export_onnx("other.safetensors", "other.onnx")
     assert Path("other.onnx").read_text() == "an earlier export"
     with pytest.raises(InputError, match="not an ONNX graph"):
         load_engine(Path("other.onnx"))

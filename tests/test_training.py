@@ -19,11 +19,11 @@ from bctd_nb.experiments.records import decode_masks, load_records
 from bctd_nb.experiments.runs import train_run
 from bctd_nb.experiments.specs import RunSpec
 from bctd_nb.training import objectives
-from bctd_nb.training.evaluation import evaluate
+from bctd_nb.training.tile_counts import count_tiles
 from bctd_nb.training.fit import fit
 from bctd_nb.training.metrics import count_pixels, scores
 from bctd_nb.training.module import ChangeModule, training_crops
-from bctd_nb.training.recipe import Recipe, make_recipe
+from bctd_nb.training.recipe import Recipe, Recipe
 
 SHORT = Recipe(epochs=2, steps=2, crop=64, batch_size=4)
 
@@ -107,7 +107,7 @@ def test_without_reversal_a_reversed_dataset_trains_in_the_true_order():
     image = np.zeros((32, 32, 3), np.uint8)
     pairs = [Pair(f"tile{REVERSED}", image, image, np.full((32, 32), DEMOLISHED, np.uint8))]
     crops = training_crops(
-        pack(pairs, DatasetInfo("One"), Path("packed")), make_recipe(reversal=False, crop=32), 0
+        pack(pairs, DatasetInfo("One"), Path("packed")), Recipe(reversal=False, crop=32), 0
     )
     assert {int(crops[index].change.max()) for index in range(10)} == {1}
 
@@ -128,7 +128,7 @@ def test_two_processes_count_every_tile_once(dataset):
     assert (
         0
         < record.val_f1
-        == pytest.approx(scores(np.array(evaluate(model, odd.split("val")).counts))[-1, 1], abs=0.05)
+        == pytest.approx(scores(np.array(count_tiles(model, odd.split("val")).counts))[-1, 1], abs=0.05)
     )
     assert len(set(record.test["names"])) == len(record.test["names"]) == 4
     assert record.counts[:, 0, ::2].sum() == odd.statistics()["test"]["new"]
@@ -152,7 +152,7 @@ assert fit(create_model("bctdnet_s"), dataset, Recipe(epochs=1, steps=1, crop=64
 @pytest.mark.parametrize("record", load_records(ROOT / "results/runs"), ids=lambda record: record.key)
 def test_committed_records_are_current_and_whole(record):
     """Fails if a default or a revision changes under a committed record."""
-    assert RunSpec.from_json(record.spec).key(record.dataset["fingerprint"]) == record.key
+    assert RunSpec(**record.spec).key(record.dataset["fingerprint"]) == record.key
     masks = decode_masks(record.test["masks"])
     assert len(masks) == len(record.counts) == len(record.test["blocks"])
     assert all(

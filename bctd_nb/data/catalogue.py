@@ -9,9 +9,11 @@ __all__ = ['DATASETS', 'Known', 'dataset_title', 'open_dataset']
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from .packed import PackedDataset, open_packed
 from .sources import MissingDataError
+from ..settings import load_settings
 
 
 @dataclass(frozen=True)
@@ -19,18 +21,16 @@ class Known:
     title: str
     reader: str = ""  # "module:function" from the data folder to a Source
     remedy: str = ""  # for datasets that have to be built
-    made_from: str = ""  # another dataset, which the reader takes in place of the folder
 
 
 DATASETS = {
     "synthetic": Known("Synthetic town", "town:synthetic_town"),
     "synthetic-bands": Known("Synthetic bands", "town:synthetic_bands"),
-    "levir-mcd": Known("LEVIR-MCD", "layouts.levir_mcd:levir_mcd"),
-    "xbd-mcd": Known("xBD-MCD", "layouts.xbd_mcd:xbd_mcd"),
-    "corpus": Known("Shipped model's corpus", "layouts.corpus:corpus"),
-    "ms-hs-bcd": Known("MS-HS BCD", "layouts.ms_hs_bcd:ms_hs_bcd"),
-    "ms-hs-bcd-compressed": Known("MS-HS BCD, compressed", "compressed:compressed", made_from="ms-hs-bcd"),
-    "levir-cd": Known("LEVIR-CD", "layouts.benchmarks:levir_cd"),
+    "levir-mcd": Known("LEVIR-MCD", "datasets.levir_mcd:levir_mcd"),
+    "xbd-mcd": Known("xBD-MCD", "datasets.xbd_mcd:xbd_mcd"),
+    "corpus": Known("Shipped model's corpus", "datasets.corpus:corpus"),
+    "ms-hs-bcd": Known("MS-HS BCD", "datasets.ms_hs_bcd:ms_hs_bcd"),
+    "levir-cd": Known("LEVIR-CD", "datasets.benchmarks:levir_cd"),
     "whu-mcd": Known(
         "WHU-MCD",
         remedy="Download WHU-CD (https://gpcv.whu.edu.cn/data/building_dataset.html), "
@@ -48,17 +48,30 @@ def dataset_title(name: str) -> str:
     return DATASETS[name].title if name in DATASETS else Path(name).name
 
 
-def open_dataset(name: str, root: Path, cache: Path) -> PackedDataset:
-    "Open a known dataset under `root`, or the folder `name`, packing it into `cache` if need be."
+def open_dataset(dataset: Any, data: str | Path | None = None, cache: Path | None = None) -> PackedDataset:
+    """Open a dataset, decoding it once into memory-mapped arrays if need be.
+
+    Args:
+        dataset: A known or prepared dataset's name, a folder, a packed dataset, or a TorchGeo change dataset.
+        data: The folder in which names are looked up. By default, the one in `settings.ini`.
+        cache: Where decoded copies are kept. By default, `work/packed`.
+    """
+    if isinstance(dataset, PackedDataset):
+        return dataset
+    settings = load_settings()
+    cache = cache or settings.path("work") / "packed"
+    if not isinstance(dataset, str | Path):
+        return resolve_name("bctd_nb.data.datasets.torchgeo:pack_torchgeo")(dataset, cache)
+    name = str(dataset)
+    root = Path(data or settings.path("data")).expanduser()
     known = DATASETS.get(name.lower())
     folder = root / name.lower() if known else Path(name) if Path(name).is_dir() else root / name
     if (folder / "index.json").is_file():
         return open_packed(folder)
     if known and known.reader:
-        origin = open_dataset(known.made_from, root, cache) if known.made_from else root
-        return resolve_name(f"bctd_nb.data.{known.reader}")(origin).packed(cache)
+        return resolve_name(f"bctd_nb.data.{known.reader}")(root).packed(cache)
     if known:
         raise MissingDataError(f"{known.title} is not in {root}. {known.remedy}")
     if not folder.is_dir():
         raise MissingDataError(f"{name} is not a folder. Name one, or choose from: {', '.join(DATASETS)}.")
-    return resolve_name("bctd_nb.data.layouts.folders:plain_folders")(folder).packed(cache)
+    return resolve_name("bctd_nb.data.datasets.folders:plain_folders")(folder).packed(cache)

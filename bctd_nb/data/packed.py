@@ -15,14 +15,16 @@ from pathlib import Path
 
 import numpy as np
 
+from .geo.scaling import Scaling
 from .pairs import CLASSES, SPLITS, UNKNOWN, Pair
 from ..errors import InputError, require_choice
 from ..files import atomic_path, digest, write_text
+from ..validation import validated
 
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@validated
 class DatasetInfo:
     "What a reader of any result needs to know about its data."
 
@@ -33,6 +35,7 @@ class DatasetInfo:
     tile: int = 256  # validation and test pairs are scored in tiles of this side
     both_directions: bool = False  # score each tile reversed as well
     note: str = ""  # a caveat, printed wherever results appear
+    scaling: Scaling | None = None  # the one map that brought deeper imagery to 8 bits, if there was one
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from typing import Any
 
 import rasterio
 
-from .builders.dated_town import build_town
-from .builders.sensors import build_sensors
-from .builders.whu_mcd import build_whu_mcd
 from .catalogue import DATASETS, dataset_title
-from .layouts.benchmarks import s2looking
-from .layouts.folders import plain_folders
-from .layouts.ms_hs_bcd import download, read_folder, verify
+from .datasets.benchmarks import s2looking
+from .datasets.dated_town import build_town
+from .datasets.folders import plain_folders
+from .datasets.ms_hs_bcd import download, read_folder, verify
+from .datasets.sensors import build_sensors
+from .datasets.whu_mcd import build_whu_mcd
 from .packed import PackedDataset
 from .rasters import GDAL_CACHE
 from ..errors import InputError, require_choice

@@ -35,11 +35,7 @@ def _operations_per_second() -> float:
 def training_operations(spec: RunSpec, workspace: Workspace) -> float:
     "Floating-point operations of the whole run. Absent data is taken to have its published size."
     recipe, dataset = spec.recipe, workspace.dataset(spec.dataset)
-    count, tile = (
-        (0, dataset.info.tile)
-        if dataset
-        else PUBLISHED_TILES.get(spec.dataset.removesuffix("-compressed"), (0, 256))
-    )
+    count, tile = (0, dataset.info.tile) if dataset else PUBLISHED_TILES.get(spec.dataset, (0, 256))
     side, bands = recipe.crop or tile, len(spec.bands or (dataset.info.bands if dataset else "rgb"))
     steps = (
         steps_per_epoch(dataset, recipe)

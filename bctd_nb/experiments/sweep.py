@@ -6,7 +6,6 @@
 __all__ = ['Failure', 'paper_notebook', 'execute', 'sweep']
 
 # %% ../../nbs/api/experiments/sweep.ipynb #4cbbc11e
-import json
 import logging
 import os
 import sys
@@ -75,7 +74,7 @@ def _attempt(
     jobs = [
         (
             paper_notebook("train_run"),
-            shared | {"specs": json.dumps([spec.to_json() for spec in batch])},
+            shared | {"specs": [spec.to_json() for spec in batch]},
             str(batch[0]),
             *places,
         )
@@ -95,7 +94,9 @@ def sweep(
     failures, size = [], workspace.profile.runs_per_kernel
     for spec in specs:
         if getattr(model_entry(spec.model).build, "__module__", "") == "__main__":
-            workspace.train(spec, devices)  # a class defined in this notebook is unknown to any other kernel
+            workspace.train(
+                spec, devices=devices
+            )  # a class defined in this notebook is unknown to any other kernel
     while specs := [spec for spec in specs if not workspace.record(spec)]:
         batches = [specs[start : start + size] for start in range(0, len(specs), size)]
         outcomes = list(_attempt(batches, workspace, devices, scheduler))

@@ -7,129 +7,132 @@ __all__ = ['OUTPUTS', 'parse_bands', 'detect']
 
 # %% ../../nbs/api/scene/detection.ipynb #ea81a1e4
 import json
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import rasterio
-from filelock import FileLock, Timeout
 from PIL import Image
+from pydantic import Field, PositiveFloat
 from tqdm.auto import tqdm
 
-from .. import __version__
-from ..data.rasters import GDAL_CACHE
+from ..data.geo.deliveries import Source
+from ..data.geo.vectors import write_layer
+from ..data.rasters import GDAL_CACHE, plain_pictures_allowed
 from ..errors import InputError
-from ..files import digest, stamp, write_text
+from ..files import write_text
+from ..inference.engines import choose_weights, load_engine
+from ..overwriting import check_outputs, install_output
 from .alignment import align
-from .engines import choose_weights, load_engine
 from .outputs import assemble
-from .pipeline import predict_windows
+from .pipeline import predict_windows, scratch_folder
 from .prediction import Job
 from .report import outlined, render_report
 from .result import Detection, summarise
+from ..validation import UserPath, validated_arguments
 
 OUTPUTS = ("change.tif", "changes.gpkg", "report.html", "summary.json")
 
 
-def parse_bands(bands: str | Sequence[int]) -> list[list[int]]:
-    "Band numbers for each date, from `3,2,1` for both or `1,2,3/3,2,1` for each."
+def parse_bands(bands: str | Sequence[int], dates: int) -> list[list[int]]:
+    "Band numbers for each date, from `3,2,1` for all or `1,2,3/3,2,1` for each."
     text = bands if isinstance(bands, str) else ",".join(map(str, bands))
-    dates = [part.replace(",", " ").replace(";", " ").split() for part in text.split("/")]
-    if len(dates) > 2 or not all(number.isdecimal() for date in dates for number in date):
+    parts = [part.replace(",", " ").replace(";", " ").split() for part in text.split("/")]
+    if len(parts) not in (1, dates) or not all(number.isdecimal() for part in parts for number in part):
         raise InputError(f"--bands is {text!r}. Give numbers, as in 3,2,1, or 1,2,3/3,2,1 for each date.")
-    return [list(map(int, date)) for date in (dates[0], dates[-1])]
+    return [list(map(int, part)) for part in parts] * (dates // len(parts))
+
+
+def _refuse_writing_on_inputs(job: Job, out: Path) -> None:
+    inputs = {*job.scene.files, str(job.weights)}
+    folders = [Path(date.name).resolve() for date in job.scene.dates]
+    for target in (out.resolve(), *((out / name).resolve() for name in OUTPUTS)):
+        if str(target) in inputs or any(target.is_relative_to(folder) for folder in folders):
+            raise InputError(
+                f"{target} is an input or lies in one, and the results would be written there. Choose another --out."
+            )
+
+# %% ../../nbs/api/scene/detection.ipynb #a9350018
+def _run(
+    job: Job, out: Path, window: int, scheduler: str | None, progress: bool, overwrite: bool
+) -> Detection:
+    scene = job.scene
+    window = max(32, int(min(window, 4096 / max(scene.steps))) // 32 * 32)  # bounded on the output grid too
+    cores = list(scene.working.windows(window))
+    with scratch_folder(job, out, window) as folder:
+        with closing(predict_windows(job, cores, folder, scheduler)) as blocks:
+            counted = tqdm(blocks, total=len(cores), unit="window", disable=not progress)
+            assembled = assemble(job, zip(cores, counted, strict=True), folder)
+        if assembled.unobserved_share == 1:
+            names = " and ".join(date.name for date in scene.dates)
+            raise InputError(f"{names} have no ground that both show: it is all nodata or masked.")
+        summary = summarise(job, assembled)
+        write_layer(assembled.changes, folder / "changes.gpkg", "changes", geometry_type="Polygon")
+        write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_text(
+            folder / "report.html", render_report(scene, assembled.changes, assembled.previews, summary)
+        )
+        check_outputs(
+            [out / name for name in OUTPUTS], overwrite
+        )  # again, since someone may have opened one since
+        for name in OUTPUTS:
+            install_output(folder / name, out / name)
+    (out / "change.tif.aux.xml").unlink(missing_ok=True)  # a viewer's statistics of the earlier result
+    dates = [
+        np.asarray(outlined(Image.fromarray(preview), assembled.changes, scene.working))
+        for preview in assembled.previews
+    ]
+    gutter = np.full((len(dates[0]), 8, 3), 255, np.uint8)
+    return Detection(
+        out, assembled.changes, summary, Image.fromarray(np.hstack([dates[0], gutter, dates[1]]))
+    )
 
 # %% ../../nbs/api/scene/detection.ipynb #aeef2124
-@contextmanager
-def _scratch(job: Job, out: Path, window: int) -> Iterator[Path]:
-    scene = job.scene
-    dates = scene.before, scene.after
-    inputs = [file for date in dates for tile in date.tiles for file in tile.files]
-    inputs += [path.resolve() for path in (job.weights, *(mask.path for mask in scene.masks))]
-    for target in (out.resolve(), *((out / name).resolve() for name in OUTPUTS)):
-        if target in inputs or target in [date.path.resolve() for date in dates]:
-            raise InputError(
-                f"{target} is an input, and the results would be written over or into it. Choose another --out."
-            )
-    stamps = [stamp(file) for file in inputs if file.exists()]
-    settings = [
-        job.weights_hash,
-        job.min_area,
-        window,
-        scene.metres,
-        [date.tiles[0].bands for date in dates],
-    ]
-    folder = out / ".unfinished" / digest([stamps, settings, __version__])
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(out / ".unfinished.lock", timeout=0):
-            folder.mkdir(parents=True, exist_ok=True)
-            yield folder
-            shutil.rmtree(folder.parent)
-        (out / ".unfinished.lock").unlink(missing_ok=True)
-    except Timeout as error:
-        raise InputError(
-            f"{out} is being written by another job. Wait for it, or choose another --out."
-        ) from error
-
-# %% ../../nbs/api/scene/detection.ipynb #64de1de0
+@validated_arguments
 def detect(
-    before: str | Path,
-    after: str | Path,
-    out: str | Path,
-    gsd: float | None = None,  # metres per pixel, for pictures with no CRS
+    before: Source,
+    after: Source,
+    out: UserPath,
+    gsd: PositiveFloat | None = None,
     weights: str | Path | None = None,
-    masks: str | Path | Sequence[str | Path] = (),  # rasters that are not zero under cloud
+    masks: Source = (),
     bands: str | Sequence[int] = (),
-    min_area: float = 12.0,  # square metres
-    window: int | None = None,  # in the model's pixels
+    min_area: Annotated[float, Field(ge=0, le=500)] = 12.0,
+    window: Annotated[int, Field(ge=64, le=4096)] | None = None,
     scheduler: str | None = None,
     progress: bool = True,
+    overwrite: bool = False,
+    aoi: UserPath | None = None,
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None,
 ) -> Detection:
-    "Find the buildings that appeared or disappeared. Each date is a file, a VRT or a folder of tiles."
-    out, weights = Path(out).expanduser(), choose_weights(weights)
-    engine = load_engine(weights)
-    window = engine.window if window is None else window
-    if not (64 <= window <= 4096 and 0 <= min_area <= 500):
-        raise InputError(
-            f"--window is {window} and --min-area {min_area}. Use 64 to 4096 pixels, and 0 to 500 m²."
-        )
+    """Find the buildings that appeared or disappeared between two dates.
+
+    Args:
+        before: The earlier date: a file, a URL, a zip, a folder of tiles or bands, or a list of files to stack.
+        after: The later date, in any of those forms.
+        out: The folder for `change.tif`, `changes.gpkg`, `summary.json` and `report.html`.
+        gsd: Metres per pixel, for pictures with no CRS.
+        weights: A checkpoint, an ONNX model, or the name of weights that come with the package.
+        masks: Rasters that are not zero under cloud, or polygons of it.
+        bands: Band numbers, as "3,2,1" for both dates or "1,2,3/3,2,1" for each.
+        min_area: Smaller changes are dropped. In square metres.
+        window: The side of a window, in the model's pixels.
+        scheduler: The address of a Dask cluster to spread the windows over.
+        overwrite: Whether outputs that have been edited, or are not ours, may be replaced.
+        aoi: Polygons of the area of interest.
+        threshold: The probability above which a pixel has changed. By default, the weights' own.
+    """
+    path = choose_weights(weights)
+    engine = load_engine(path)
     masks = [masks] if isinstance(masks, str | Path) else masks
     with (
         rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE),
-        closing(align(before, after, engine.card, gsd, parse_bands(bands), masks)) as scene,
+        plain_pictures_allowed(),
+        closing(align([before, after], engine.card, gsd, parse_bands(bands, 2), masks, aoi)) as scene,
     ):
-        job = Job(scene, weights, min_area)
-        window = max(
-            32, int(min(window, 4096 / max(scene.steps))) // 32 * 32
-        )  # bounded on the output grid too
-        cores = list(scene.working.windows(window))
-        with _scratch(job, out, window) as folder:
-            with closing(predict_windows(job, cores, folder, scheduler)) as blocks:
-                assembled = assemble(
-                    job, tqdm(blocks, total=len(cores), unit="window", disable=not progress), folder
-                )
-            if assembled.unobserved_share == 1:
-                raise InputError(
-                    f"{before} and {after} have no ground that both show: it is all nodata or masked."
-                )
-            summary = summarise(job, assembled)
-            write_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
-            write_text(
-                folder / "report.html", render_report(scene, assembled.changes, assembled.previews, summary)
-            )
-            for name in OUTPUTS:
-                (folder / name).replace(out / name)
-    (out / "change.tif.aux.xml").unlink(missing_ok=True)  # a viewer's statistics of the earlier result
-    dates = [
-        outlined(Image.fromarray(preview), assembled.changes, scene.working) for preview in assembled.previews
-    ]
-    gutter = np.full((dates[0].height, 8, 3), 255, np.uint8)
-    return Detection(
-        out,
-        assembled.changes,
-        summary,
-        Image.fromarray(np.hstack([np.asarray(dates[0]), gutter, np.asarray(dates[1])])),
-    )
+        job = Job(scene, path, min_area, threshold or engine.card.threshold)
+        _refuse_writing_on_inputs(job, out)
+        check_outputs([out / name for name in OUTPUTS], overwrite)
+        return _run(job, out, window or engine.window, scheduler, progress, overwrite)

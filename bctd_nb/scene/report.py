@@ -19,7 +19,7 @@ from jinja2 import Environment
 from PIL import Image, ImageDraw
 from rasterio.windows import Window
 
-from ..data.grids import Grid, apply
+from ..data.geo.grids import Grid, apply
 from .alignment import Scene
 from .prediction import colours
 
@@ -59,8 +59,9 @@ def _chips(scene: Scene, changes: geopandas.GeoDataFrame) -> Iterator[dict[str, 
         window, change = windows[rank], best.iloc[[rank]]
         side = min(2048, max(64, round(1.5 * max(window.width, window.height))))
         corner = window.col_off + (window.width - side) // 2, window.row_off + (window.height - side) // 2
-        grid = scene.working.part(Window(*corner, side, side))
-        dates = (Image.fromarray(colours(image)).resize((CHIP_SIDE,) * 2) for image in scene.read(grid)[:2])
+        chip = Window(*corner, side, side)
+        grid = scene.working.part(chip)
+        dates = (Image.fromarray(colours(image)).resize((CHIP_SIDE,) * 2) for image, _ in scene.read(chip))
         yield {
             "rank": rank + 1,
             "pictures": [data_url(outlined(date, change, grid)) for date in dates],

@@ -7,8 +7,9 @@ __all__ = ['summarise', 'Detection']
 
 # %% ../../nbs/api/scene/result.ipynb #12602014
 import html
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import geopandas
@@ -16,78 +17,119 @@ import numpy as np
 from PIL import Image
 
 from .. import __version__
-from ..data.imagery import Imagery
-from .outputs import Assembled
-from .polygons import TYPE_NAMES
+from ..data.geo.imagery import Imagery
+from .alignment import Scene
+from .correlation import REACH
+from .offsets import Offset
+from .outputs import TYPE_NAMES, Assembled
 from .prediction import Job
 from .report import data_url
 
 
-def _describe(imagery: Imagery) -> dict[str, Any]:
-    first, crs = imagery.tiles[0], imagery.grid.crs
-    facts = {
-        "name": imagery.path.name,
-        "path": str(imagery.path),
-        "files": len(imagery.tiles),
-        "dtype": first.dtype,
+def _describe_date(date: Imagery) -> dict[str, Any]:
+    layers = date.delivery.layers
+    return {
+        "name": PurePath(date.name).name,
+        "path": date.name,
+        "files": len({tile.name for layer in layers for tile in layer}),
+        "dtype": layers[0][0].dtype,
+        "crs": date.grid.crs.to_string() if date.grid.crs else None,
+        "bands": [band for layer in layers for band in layer[0].bands],
+        "left_out": date.delivery.left_out,
+        "gain": np.round(date.scaling.gain, 6).tolist(),
+        "offset": np.round(date.scaling.offset, 2).tolist(),
     }
-    return facts | {"crs": crs.to_string() if crs else None, "bands": list(first.bands)}
 
 
-def _notes(job: Job) -> list[str]:
-    scene, card = job.scene, job.engine.card
-    notes = {
-        "These weights find change, but not its type.": card.task == "binary",
-        "This network cannot tell new from demolished.": card.task == "type" and card.entry.order_blind,
-        "The imagery is coarser than the model's: expect it to miss small buildings.": min(scene.steps) < 0.6,
-        "The shift between the dates could not be measured reliably, and was left.": not scene.shift.reliable,
+def _describe_offset(scene: Scene) -> dict[str, Any]:
+    "How far the last date lies from the first, and what was done about it."
+    first, last = scene.offsets[0], scene.offsets[-1]
+    largest = max(offset.largest for offset in scene.offsets)
+    pixel = np.multiply(scene.steps, scene.metres)
+    down, right = (last.measured * pixel).round(2).tolist()
+    return {
+        "right_m": right,
+        "down_m": down,
+        "length_m": round(float(np.hypot(down, right)), 2),
+        "reliable": first.matched,
+        "corrected": largest > 0,
+        "varies": first.field is not None,
+        "largest_correction_m": round(largest * float(pixel.mean()), 2),
+        "patches": first.blocks,
     }
-    for imagery in (scene.before, scene.after):
-        note = (
-            f"{imagery.path.name} does not name its bands, so they were read in order. If wrong, use --bands."
-        )
-        notes[note] = imagery.tiles[0].assumed_order
-    return [note for note, applies in notes.items() if applies]
 
 # %% ../../nbs/api/scene/result.ipynb #74371a25
+def _date_notes(date: Imagery, offset: Offset, scene: Scene) -> Iterator[str]:
+    name = PurePath(date.name).name
+    pixel = scene.steps[0] * scene.metres[0]
+    if left_out := [f"{PurePath(file).name} ({why})" for file, why in date.delivery.left_out.items()]:
+        more = f", and {len(left_out) - 5} more that summary.json lists" if len(left_out) > 5 else ""
+        yield f"Left out of {name}: {', '.join(left_out[:5])}{more}."
+    if date.delivery.guessed_order:
+        yield f"{name} does not name its bands, so they were read in order. If wrong, use --bands."
+    if date.fill:
+        yield f"{name} has a collar that it does not declare as nodata. That ground counts as not observed."
+    if date.mosaics[0].dtype == np.uint8 and max(date.scaling.gain) > 1.2:
+        yield f"{name} is hazy or dark, so its contrast was raised {max(date.scaling.gain):.1f} times."
+    if offset.field is not None:
+        yield f"The offset of {name} varies, so it was bent by up to {offset.largest * pixel:.1f} m onto the last date."
+    elif offset.largest:
+        yield f"{name} was moved by {offset.largest * pixel:.1f} m to line up with the first date."
+    if not offset.matched:
+        yield (
+            f"{name} has too little in common with the last date to check their alignment. "
+            f"If they are more than {REACH * pixel:.0f} m apart, standing buildings will look changed."
+        )
+
+
+def _notes(job: Job) -> Iterator[str]:
+    scene, card = job.scene, job.engine.card
+    if card.task == "binary":
+        yield "These weights find change, but not its type."
+    elif card.entry.order_blind:
+        yield "This network cannot tell new from demolished."
+    if min(scene.steps) < 0.6:
+        yield "The imagery is coarser than the model's: expect it to miss small buildings."
+    for date, offset in zip(scene.dates, scene.offsets, strict=True):
+        yield from _date_notes(date, offset, scene)
+
+# %% ../../nbs/api/scene/result.ipynb #50705af2
 def summarise(job: Job, assembled: Assembled) -> dict[str, Any]:
-    scene, changes, shift = job.scene, assembled.changes, job.scene.shift
-    areas = {
-        name: changes.area_m2[changes["type"] == name] for name in TYPE_NAMES[job.engine.card.task].values()
-    }
-    down, right = (np.array([shift.down, shift.right]) * scene.steps * scene.metres).round(2).tolist()
-    measured = {"right_m": right, "down_m": down, "length_m": round(float(np.hypot(down, right)), 2)}
+    "The content of `summary.json`."
+    scene, card, changes = job.scene, job.engine.card, assembled.changes
+    areas = {name: changes.area_m2[changes["type"] == name] for name in TYPE_NAMES[card.task].values()}
     return {
         "counts": {name: len(area) for name, area in areas.items()},
         "areas_m2": {name: round(float(area.sum()), 1) for name, area in areas.items()},
         "unobserved_share": round(assembled.unobserved_share, 6),
-        "shift": measured
-        | {"reliable": shift.reliable, "corrected": any(shift.correction), "patches": shift.patches},
+        "shift": _describe_offset(scene),
         "grid": {
             "height": scene.output.height,
             "width": scene.output.width,
             "pixel_m": np.round(scene.metres, 4).tolist(),
         },
         "inputs": {
-            "before": _describe(scene.before),
-            "after": _describe(scene.after),
-            "masks": [str(mask.path) for mask in scene.masks],
+            "before": _describe_date(scene.dates[0]),
+            "after": _describe_date(scene.dates[-1]),
+            "masks": [mask.name for mask in scene.masks],
         },
         "weights": {
-            "model": job.engine.card.name,
+            "model": card.name,
             "sha256": job.weights_hash,
-            "gsd": job.engine.card.gsd,
+            "gsd": card.gsd,
             "engine": job.engine.name,
-            "threshold": job.engine.card.threshold,
+            "threshold": job.threshold,
         },
         "min_area_m2": job.min_area,
-        "notes": _notes(job),
+        "notes": list(dict.fromkeys(_notes(job))),
         "version": __version__,
     }
 
 
 @dataclass(frozen=True, repr=False)
 class Detection:
+    "The result of `detect`."
+
     folder: Path
     changes: geopandas.GeoDataFrame  # type, area_m2, confidence
     summary: dict[str, Any]

@@ -12,19 +12,20 @@ from pathlib import Path
 import geopandas
 import numpy as np
 import pandas as pd
+import rasterio
 import shapely
 from rasterio.windows import Window
 
-from ..data.grids import Grid, apply
-from ..data.masks import LabelRaster
-from ..data.matching import count_buildings
-from ..data.pairs import CLASSES, REPLACED, UNKNOWN, untyped
+from ..data.geo.grids import Grid, apply
+from ..data.geo.masks import LabelRaster
+from ..data.geo.matching import count_buildings
+from ..data.geo.tiles import grid_of
+from ..data.geo.tracing import Tracer
+from ..data.geo.vectors import burn, is_vector, read_polygons, text_column
+from ..data.pairs import CLASSES, UNKNOWN, untyped
 from ..data.rasters import open_raster
-from ..data.tiles import grid_of
-from ..data.tracing import Tracer
-from ..data.vectors import VECTOR_SUFFIXES, burn, read_polygons
 from ..errors import InputError, require_choice
-from .polygons import TYPE_NAMES
+from .outputs import TYPE_NAMES
 from ..training.metrics import METRICS, count_pixels, scores
 
 Blocks = Iterable[tuple[Window, np.ndarray, np.ndarray]]  # predicted, then true labels
@@ -33,7 +34,8 @@ Blocks = Iterable[tuple[Window, np.ndarray, np.ndarray]]  # predicted, then true
 def count_scene(blocks: Blocks, task: str, buildings: Sequence[np.ndarray] | None = None) -> np.ndarray:
     "Counts (2, classes, 3), per pixel and per building. `buildings` are true outlines per class, in pixels."
     classes = len(CLASSES[task])
-    pixels, tracers = np.zeros((classes, 3), int), [(Tracer(), Tracer()) for _ in range(classes)]
+    pixels = np.zeros((classes, 3), int)
+    tracers = [(Tracer(), Tracer()) for _ in range(classes)]
     for window, *maps in blocks:
         predicted, actual = map(untyped, maps) if task == "binary" else maps
         pixels += count_pixels(predicted, actual, classes)
@@ -45,11 +47,8 @@ def count_scene(blocks: Blocks, task: str, buildings: Sequence[np.ndarray] | Non
     for bit, pair in enumerate(tracers):
         found, true = ([outline for outline, _ in tracer.pieces()] for tracer in pair)
         if buildings is not None:  # as drawn, so that terraced houses stay apart; but only where observed
-            true = list(
-                buildings[bit][
-                    np.unique(shapely.STRtree(buildings[bit]).query(np.array(true, object), "intersects")[1])
-                ]
-            )
+            _, observed = shapely.STRtree(buildings[bit]).query(np.array(true, object), "intersects")
+            true = list(buildings[bit][np.unique(observed)])
         objects.append(count_buildings(found, true))
     return np.array([pixels, objects])
 
@@ -61,43 +60,57 @@ def score_frame(counts: np.ndarray, task: str) -> pd.DataFrame:
         values = pd.DataFrame(scores(own[None]).round(2), [*CLASSES[task], "mean"], list(METRICS))
         values[["tp", "fp", "fn"]] = np.vstack([own, own.sum(0)])
         frames[unit] = values.drop("mean") if task == "binary" else values
-    return pd.concat(frames)
+    frame = pd.concat(frames)
+    frame.attrs["notes"] = []
+    return frame
 
 # %% ../../nbs/api/scene/scoring.ipynb #f16ae352
-def _polygon_reference(path: Path, grid: Grid, task: str | None) -> tuple[str, list[geopandas.GeoSeries]]:
+def _true_classes(
+    polygons: geopandas.GeoDataFrame, path: Path, task: str | None
+) -> tuple[str, list[geopandas.GeoSeries]]:
     "The task, and the true outlines of each class."
-    frame = read_polygons(path, grid)
-    types = frame["type"].astype(str).str.strip().str.lower() if "type" in frame else None
-    if task == "binary" or (task is None and (types is None or (len(types) and (types == "changed").all()))):
-        return "binary", [frame.geometry]
+    types = text_column(polygons, "type", path)
+    untyped_reference = types is None or (len(types) > 0 and (types == "changed").all())
+    if task == "binary" or (task is None and untyped_reference):
+        return "binary", [polygons.geometry]
     if types is None:
         raise InputError(f"{path} has no column `type`. Add one, or score with --task binary.")
     for name in types.unique():
         require_choice(f"type in {path} (or use --task binary),", name, TYPE_NAMES["type"].values())
-    return "type", [
-        frame.geometry[types.isin([name, TYPE_NAMES["type"][REPLACED]])] for name in CLASSES["type"]
+    return "type", [polygons.geometry[types.isin([name, "replaced"])] for name in CLASSES["type"]]
+
+
+def _blocks(raster: rasterio.DatasetReader, read_truth: Callable[[Grid], np.ndarray]) -> Blocks:
+    grid = grid_of(raster)
+    for window in grid.windows(2048):
+        yield window, raster.read(1, window=window), read_truth(grid.part(window))
+
+
+def _against_polygons(raster: rasterio.DatasetReader, path: Path, task: str | None) -> pd.DataFrame:
+    grid = grid_of(raster)
+    polygons = read_polygons(path, grid)
+    task, classes = _true_classes(polygons, path, task)
+    blocks = _blocks(
+        raster, lambda part: np.packbits([burn(found, part) for found in classes], 0, "little")[0]
+    )
+    outlines = [
+        apply(~grid.transform, shapely.intersection(found.to_numpy(), grid.outline)) for found in classes
     ]
+    frame = score_frame(count_scene(blocks, task, outlines), task)
+    if dropped := polygons.attrs["dropped"]:
+        frame.attrs["notes"].append(
+            f"{dropped} features of {path.name} are points, lines or empty, and were not scored."
+        )
+    return frame
 
 
-def score_detection(result: str | Path, reference: str | Path, task: str | None = None) -> pd.DataFrame:
+def score_detection(result: Path, reference: str | Path, task: str | None = None) -> pd.DataFrame:
     "Score an output folder of `detect`, or its `change.tif`, against a label raster or polygons."
-    path, reference = Path(result) / "change.tif" if Path(result).is_dir() else Path(result), Path(reference)
-    with open_raster(path) as raster:
-        grid = grid_of(raster)
+    with open_raster(result / "change.tif" if result.is_dir() else result) as raster:
         task = "binary" if raster.tags().get("task") == "binary" else task
-
-        def blocks(read: Callable[[Grid], np.ndarray]) -> Blocks:
-            return (
-                (window, raster.read(1, window=window), read(grid.part(window)))
-                for window in grid.windows(2048)
+        if is_vector(reference):
+            return _against_polygons(raster, Path(reference).expanduser(), task)
+        with LabelRaster(reference, grid_of(raster), grid_of(raster), task) as labels:
+            return score_frame(
+                count_scene(_blocks(raster, labels.read), labels.format.task), labels.format.task
             )
-
-        if reference.suffix.lower() not in VECTOR_SUFFIXES:
-            with LabelRaster(reference, grid, grid, task) as labels:
-                return score_frame(count_scene(blocks(labels.read), labels.format.task), labels.format.task)
-        task, classes = _polygon_reference(reference, grid, task)
-        drawn = blocks(lambda part: np.packbits([burn(found, part) for found in classes], 0, "little")[0])
-        outlines = [
-            apply(~grid.transform, shapely.intersection(found.to_numpy(), grid.outline)) for found in classes
-        ]
-        return score_frame(count_scene(drawn, task, outlines), task)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..data.crops import Batch
 from ..data.pairs import UNKNOWN
+from ..data.sampling.crops import Batch
 from ..models.base import ChangeOutput, change_probabilities
 
 

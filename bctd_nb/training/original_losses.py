@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..data.crops import Batch
+from ..data.sampling.crops import Batch
 from ..models.base import ChangeOutput
 from .losses import binary_cross_entropy, cross_entropy, known_mean
 
@@ -22,10 +22,14 @@ def _one_hot(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return labels[:, None] == classes, labels[:, None] < logits.shape[1]
 
 
-def _overlap_loss(chances: Tensor, labels: Tensor, axes: tuple[int, ...]) -> Tensor:
-    actual, known = _one_hot(chances, labels)
+def _overlap_loss(probabilities: Tensor, labels: Tensor, axes: tuple[int, ...]) -> Tensor:
+    actual, known = _one_hot(probabilities, labels)
     return (
-        1 - ((2 * (chances * actual).sum(axes) + 1e-5) / ((chances * known + actual).sum(axes) + 1e-5)).mean()
+        1
+        - (
+            (2 * (probabilities * actual).sum(axes) + 1e-5)
+            / ((probabilities * known + actual).sum(axes) + 1e-5)
+        ).mean()
     )
 
 
@@ -76,10 +80,10 @@ def swinsunet_loss(output: ChangeOutput, batch: Batch) -> Tensor:
 def lovasz(logits: Tensor, labels: Tensor) -> Tensor:
     "A smooth one minus IoU, averaged over the classes that are present."
     actual, known = _one_hot(logits, labels)
-    truth, chances = (
+    truth, probabilities = (
         values.transpose(0, 1)[:, known[:, 0]].float() for values in (actual, logits.float().softmax(1))
     )
-    errors, order = (truth - chances).abs().sort(descending=True)
+    errors, order = (truth - probabilities).abs().sort(descending=True)
     truth, total = truth.gather(1, order), truth.sum(1, keepdim=True)
     jaccard = 1 - (total - truth.cumsum(1)) / (total + (1 - truth).cumsum(1))
     return known_mean((errors * jaccard.diff(prepend=torch.zeros_like(total))).sum(1), total[:, 0] > 0)

@@ -21,10 +21,10 @@ from ...data.packed import PackedDataset
 from ...data.pairs import REVERSED, UNKNOWN, Pair, colour_change
 from .style import PAGE_WIDTH, PALETTES, Plate, page_figure, placeholder
 from ..records import decode_masks
-from ..studies.design import Row
+from ..rows import Row
 from ..tables.notes import MARKS, NOT_MEASURED, marked_label
 from ..workspace import Workspace
-from ...training.evaluation import tiles
+from ...training.tile_counts import tiles
 
 RULES = {
     "typical": "Test tiles with change, at evenly spaced quantiles of the true changed area.",

@@ -7,7 +7,7 @@ __all__ = ['NETWORKS', 'SENTINEL_SETS', 'MULTISOURCE_SETS', 'BEST_SENTINEL', 'ST
 
 # %% ../../../nbs/api/experiments/studies/band_study.ipynb #595fb9a9
 from ...data.bands import BAND_SETS
-from .design import Row, ScoreTable
+from ..rows import Row, ScoreTable
 from ...models.registry import model_entry
 
 NETWORKS = ("siam_conc", "siam_conc_diff", "siam_diff", "snunet", "nestnet", "msf_net")

@@ -9,7 +9,7 @@ __all__ = ['RIVALS', 'FULL', 'OURS', 'METHODS', 'ENCODERS', 'FUSIONS', 'HEADS', 
 # %% ../../../nbs/api/experiments/studies/bctdnet.ipynb #f5833077
 from functools import partial
 
-from .design import Row, ScoreTable
+from ..rows import Row, ScoreTable
 from ...models.registry import model_entry
 from ...training.metrics import METRICS
 

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 
 from ...data.bands import BAND_SETS
+from ..rows import Row
 from .band_study import band_row, band_table
-from .design import Row
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import require_choice
+from ..rows import Row
 from . import band_study, bctdnet
-from .design import Row
 from ...settings import PAPERS
 
 SCORE_TABLES = {table.name: table for table in bctdnet.TABLES + band_study.TABLES}

@@ -15,8 +15,8 @@ from ...data.bands import BAND_FACTS, BAND_SETS, GF1
 from ...errors import require_choice
 from ..figures import architectures, curves, predictions, study_area
 from ..figures.style import Plate
+from ..rows import Row, ScoreTable
 from . import band_study, bctdnet, beyond
-from .design import Row, ScoreTable
 from .inventory import SCORE_TABLES
 from ..tables import audit, claims, facts, gains
 from ..tables.scores import score_table

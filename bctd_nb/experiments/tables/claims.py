@@ -15,8 +15,8 @@ import pandas as pd
 from ...data.catalogue import dataset_title
 from ..published import PAPER_TITLES
 from ..records import Record
+from ..rows import Row
 from ..studies import band_study, bctdnet
-from ..studies.design import Row
 from .notes import NOT_MEASURED
 from .table import Table, plain_panel
 from ..workspace import Workspace

@@ -14,8 +14,8 @@ import pandas as pd
 from ...data.bands import BAND_FACTS, BAND_SETS, GF1
 from ...data.catalogue import dataset_title
 from ..published import published_table
+from ..rows import ScoreTable
 from ..runs import describe_dataset
-from ..studies.design import ScoreTable
 from .notes import NOT_MEASURED, marked_label, why_missing
 from .scores import CSV_COLUMNS, score_table
 from .table import Table, plain_panel

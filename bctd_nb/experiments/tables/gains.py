@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..published import published_values
-from ..studies.design import ScoreTable
+from ..rows import ScoreTable
 from .claims import format_gap, noise_on, paired_gap
 from .notes import NOT_MEASURED
 from .scores import CSV_COLUMNS, score_table

@@ -8,7 +8,7 @@ __all__ = ['NOT_MEASURED', 'MARKS', 'marked_label', 'run_columns', 'why_missing'
 # %% ../../../nbs/api/experiments/tables/notes.ipynb #79eb41c6
 from ...data.catalogue import dataset_title
 from ..records import Record
-from ..studies.design import Row, ScoreTable
+from ..rows import Row, ScoreTable
 from ..workspace import Workspace
 from ...models.registry import model_entry
 

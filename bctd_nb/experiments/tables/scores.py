@@ -18,7 +18,7 @@ from ...data.catalogue import dataset_title
 from ...data.pairs import CLASSES
 from ..published import published_table
 from ..records import Record
-from ..studies.design import Row, ScoreTable
+from ..rows import Row, ScoreTable
 from .notes import NOT_MEASURED, marked_label, run_columns, table_notes
 from .table import Table
 from ..workspace import Workspace
