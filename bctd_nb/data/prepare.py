@@ -20,8 +20,9 @@ from .datasets.ms_hs_bcd import download, read_folder, verify
 from .datasets.sensors import build_sensors
 from .datasets.whu_mcd import build_whu_mcd
 from .packed import PackedDataset
-from .rasters import GDAL_CACHE
+from .rasters import GDAL_CACHE, plain_pictures_allowed
 from ..errors import InputError, require_choice
+from ..overwriting import refuse_existing
 from ..settings import load_settings
 
 
@@ -33,7 +34,11 @@ def _ms_hs_bcd(folder: Path, source: Path | None = None) -> PackedDataset:
 
 
 def prepare(
-    kind: str, name: str | None = None, data: str | Path | None = None, **options: Any
+    kind: str,
+    name: str | None = None,
+    data: str | Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
 ) -> PackedDataset:
     "Build a dataset of this `kind` into `data/name`. `options` go to its builder."
     name = (name or kind).lower() if (name or kind).lower() in DATASETS else name or kind
@@ -52,5 +57,7 @@ def prepare(
         "folders": lambda: plain_folders(options.pop("source"), **options).pack(folder),
     }
     require_choice("kind of dataset", kind, builders)
-    with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE):
+    if not options.get("review"):
+        refuse_existing(folder / "index.json", overwrite)
+    with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE), plain_pictures_allowed():
         return builders[kind]()

@@ -12,8 +12,6 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-import shapely
-
 from .footprints import Span, apply_review, export_doubtful, match_footprints
 from .tiling import metric_grid, split_tiles
 from ..geo.imagery import common_grid, open_imagery
@@ -47,12 +45,11 @@ def build_town(
     with ExitStack() as files:
         imagery = {str(label): files.enter_context(open_imagery(path)) for label, path, _ in dates}
         first = imagery[labels[0][0]]
-        grid = metric_grid(
-            first, first.grid.part(first.grid.covering(shapely.union_all(first.outlines))), gsd
-        )
+        grid = metric_grid(first, common_grid(first), gsd)
         footprints = {str(label): read_polygons(Path(path), grid).geometry for label, _, path in dates}
         for date in imagery.values():
-            date.calibrate(common_grid(first, date))
+            common_grid(first, date)
+            date.survey(grid)
         spans = {}
         for earlier, later in labels:
             matched = match_footprints(

@@ -8,28 +8,22 @@ __all__ = ['folder_source', 'plain_folders']
 # %% ../../../nbs/api/data/datasets/folders.ipynb #f07b8b5c
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
-from rasterio.windows import Window
 
 from .discovery import Found, find_pairs
+from .tile_images import TileImage, fit_scalings, sample_ground
+from ..geo.deliveries import Delivery, open_delivery
 from ..geo.grids import move
 from ..geo.matching import overlaps
-from ..geo.scaling import Scaling, fit_scaling
-from ..geo.tiles import Tile, band_names, open_tile
+from ..geo.tiles import Tile
 from ..labels import read_label, read_label_pixels, survey_labels
 from ..packed import DatasetInfo
 from ..pairs import UNKNOWN, Pair, implied_footprints
-from ..rasters import open_raster
+from ..rasters import plain_pictures_allowed
 from ..sources import Source
 from ...errors import InputError
-
-
-def _pixels(tile: Tile) -> tuple[np.ndarray, np.ndarray]:
-    with open_raster(tile.path) as raster:
-        return tile.read(raster, Window(0, 0, tile.grid.width, tile.grid.height))
 
 
 def _check_places(tiles: list[tuple[Tile, Tile]], found: list[Found]) -> None:
@@ -37,11 +31,11 @@ def _check_places(tiles: list[tuple[Tile, Tile]], found: list[Found]) -> None:
         for tile in (before, after):
             if len(set(tile.bands)) < len(set(tiles[0][0].bands)):
                 raise InputError(
-                    f"{tile.path} has 1 band, unlike {tiles[0][0].path}. Give every image the same bands."
+                    f"{tile.name} has 1 band, unlike {tiles[0][0].name}. Give every image the same bands."
                 )
         if before.grid.shape != after.grid.shape:
             raise InputError(
-                f"{after.path} is {after.grid.shape} pixels, its partner {before.grid.shape}. Make the sizes equal."
+                f"{after.name} is {after.grid.shape} pixels, its partner {before.grid.shape}. Make the sizes equal."
             )
         corners = (
             move(tile.grid.outline, tile.grid.crs, before.grid.crs)
@@ -53,14 +47,14 @@ def _check_places(tiles: list[tuple[Tile, Tile]], found: list[Found]) -> None:
             and after.grid.crs
             and not (overlaps(*([outline] for outline in corners))[2] > 0.95).any()
         ):
-            raise InputError(f"{after.path} and {before.path} cover different ground. Put both on one grid.")
+            raise InputError(f"{after.name} and {before.name} cover different ground. Put both on one grid.")
     placed = [(tile, one.split) for (tile, _), one in zip(tiles, found, strict=True) if tile.grid.crs]
     outlines = [move(tile.grid.outline, tile.grid.crs, placed[0][0].grid.crs) for tile, _ in placed]
     for first, second, iou in zip(*overlaps(outlines, outlines), strict=True):
         (one, split), (other, other_split) = placed[first], placed[second]
         if split != other_split and iou > 0.01:
             raise InputError(
-                f"{one.path} ({split}) overlaps {other.path} ({other_split}): a leak. Split by place."
+                f"{one.name} ({split}) overlaps {other.name} ({other_split}): a leak. Split by place."
             )
 
 # %% ../../../nbs/api/data/datasets/folders.ipynb #59c10f93
@@ -68,32 +62,34 @@ def folder_source(
     found: list[Found], info: DatasetInfo, read_change: Callable[[Found], np.ndarray]
 ) -> Source:
     "A dataset of found pairs. Its bands, and its resolution if `info` has none, come from the first image."
-    first = found[0].files["before"]
-    bands = band_names(first)
-    if info.gsd is None and (grid := open_tile(first, bands).grid).crs:
+    first = open_delivery(found[0].files["before"], wanted=None)
+    bands = first.bands
+    if info.gsd is None and (grid := first.layers[0][0].grid).crs:
         info = replace(info, gsd=round(float(np.sqrt(np.prod(grid.pixel_metres()))), 3))
+    deliveries = [[open_delivery(one.files[role], bands) for role in ("before", "after")] for one in found]
+    _check_places([(before.layers[0][0], after.layers[0][0]) for before, after in deliveries], found)
+    groups: dict[tuple[int, str], list] = {}
+    for position in np.random.default_rng(0).permutation(len(found)):
+        for date, delivery in enumerate(deliveries[position]):
+            groups.setdefault((date, delivery.layers[0][0].dtype), []).append(delivery)
+    with plain_pictures_allowed():
+        grounds = {
+            group: sample_ground(tile.read_values(tile.grid) for tile in map(TileImage, own))
+            for group, own in groups.items()
+        }
+    scalings, shared = fit_scalings(grounds)
+    info = replace(info, scaling=shared)
+
+    def read(date: int, delivery: Delivery) -> tuple[np.ndarray, np.ndarray]:
+        with plain_pictures_allowed():
+            tile = TileImage(delivery)
+        tile.scaling = scalings[date, delivery.layers[0][0].dtype]
+        return tile.read(tile.grid)
 
     def pairs() -> Iterator[Pair]:
-        tiles = [
-            (open_tile(one.files["before"], bands), open_tile(one.files["after"], bands)) for one in found
-        ]
-        _check_places(tiles, found)
-
-        @cache
-        def scaling(dtype: str) -> Scaling:
-            alike = [tile for dates in tiles for tile in dates if tile.dtype == dtype != "uint8"]
-            samples = [
-                values[real][:: 1 + real.size // 20_000]
-                for values, real in map(_pixels, alike[:: (len(alike) // 32) | 1])
-            ]
-            return fit_scaling(np.concatenate(samples)) if samples else Scaling()
-
-        for one, dates in zip(found, tiles, strict=True):
-            (before, real_before), (after, real_after), change = (
-                _pixels(dates[0]),
-                _pixels(dates[1]),
-                read_change(one),
-            )
+        for one, dates in zip(found, deliveries, strict=True):
+            (before, real_before), (after, real_after) = map(read, (0, 1), dates)
+            change = read_change(one)
             if change.shape != real_before.shape:
                 raise InputError(
                     f"The label of {one.name} is {change.shape} pixels, not {real_before.shape}. Make the sizes equal."
@@ -107,8 +103,8 @@ def folder_source(
             name = one.files["before"].name
             yield Pair(
                 name,
-                scaling(dates[0].dtype)(before),
-                scaling(dates[1].dtype)(after),
+                before,
+                after,
                 change,
                 stood,
                 stands,

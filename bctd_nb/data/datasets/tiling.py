@@ -20,11 +20,11 @@ from ...errors import InputError
 def metric_grid(imagery: Imagery, grid: Grid, gsd: float) -> Grid:
     "`grid` with pixels of `gsd` true metres. Within 2% it is kept, since resampling would only blur."
     if grid.crs is None:
-        raise InputError(f"{imagery.path} has no CRS, so nothing can be placed on it. Georeference it.")
+        raise InputError(f"{imagery.name} has no CRS, so nothing can be placed on it. Georeference it.")
     sizes = grid.pixel_metres()
     if not gsd >= max(sizes) / 4:
         raise InputError(
-            f"{imagery.path} has {max(sizes):.2f} m pixels, far coarser than {gsd} m. Raise --gsd."
+            f"{imagery.name} has {max(sizes):.2f} m pixels, far coarser than {gsd} m. Raise --gsd."
         )
     return grid.coarsened(*(1.0 if isclose(size, gsd, rel_tol=0.02) else gsd / size for size in sizes))
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from .footprints import Span, apply_review, export_doubtful, match_footprints
 from .tiling import split_tiles
+from ..geo.deliveries import open_delivery
 from ..geo.grids import Grid, apply
 from ..geo.imagery import Imagery
 from ..geo.masks import LabelRaster
@@ -72,10 +73,13 @@ def _span(name: str, files: list[Path], review: Path | None) -> Span:
     matched = match_footprints(_buildings(files[1], grid), _buildings(files[3], grid), name)
     if review:
         apply_review(matched, review, grid)
-    before, after = (
-        Imagery(path, [replace(open_tile(path), grid=grid)]) for path in files[::2]
-    )  # pixel for pixel
-    return Span(before, after, matched)
+    dates = []
+    for path in files[::2]:  # pixel for pixel
+        delivery = open_delivery(path)
+        with Imagery(replace(delivery, layers=[[replace(delivery.layers[0][0], grid=grid)]])) as imagery:
+            imagery.survey(grid)
+        dates.append(imagery)
+    return Span(dates[0], dates[1], matched)
 
 
 def build_whu_mcd(
