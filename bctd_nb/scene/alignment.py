@@ -17,16 +17,16 @@ import numpy as np
 import shapely
 from rasterio.windows import Window
 
+from ..data.geo.correlation import View
 from ..data.geo.deliveries import Source
 from ..data.geo.grids import Grid
 from ..data.geo.imagery import Imagery, blocks_on, common_ground, grid_around, open_imagery
 from ..data.geo.masks import CloudMask, PolygonMask, open_mask
+from ..data.geo.offsets import Offset, measure_offsets
 from ..data.geo.scaling import looks_like_false_colour
 from ..data.geo.tiles import RGB
 from ..errors import InputError
 from ..models.cards import ModelCard
-from .correlation import View
-from .offsets import Offset, measure_offsets
 
 COARSEST, FINEST = 2.5, 1 / 50  # as multiples of the model's pixel
 

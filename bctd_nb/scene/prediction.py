@@ -17,12 +17,12 @@ from PIL import Image
 from rasterio.features import sieve
 from rasterio.windows import Window
 
+from ..data.geo.correlation import View
 from ..data.geo.grids import grown, slices_within
 from ..data.pairs import UNKNOWN
 from ..files import content_hash
 from ..inference.engines import Engine, load_engine
 from .alignment import Scene
-from .correlation import View
 
 MARGIN = 96  # working pixels; a multiple of 32, so that every window has the same stride phase
 PREVIEW_SIDE = 1600

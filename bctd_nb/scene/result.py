@@ -17,10 +17,10 @@ import numpy as np
 from PIL import Image
 
 from .. import __version__
+from ..data.geo.correlation import REACH
 from ..data.geo.imagery import Imagery
+from ..data.geo.offsets import Offset
 from .alignment import Scene
-from .correlation import REACH
-from .offsets import Offset
 from .outputs import TYPE_NAMES, Assembled
 from .prediction import Job
 from .report import data_url
