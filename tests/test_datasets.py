@@ -1,70 +1,22 @@
-"""Training data as people save it: the same dataset, or a refusal that names the file."""
+"""Tiles as people save them: the same dataset, or a refusal that names the file."""
 
+import json
 import shutil
-import zipfile
 from pathlib import Path
 
-import geopandas
 import numpy as np
 import pytest
-import shapely
 from affine import Affine
+from dataset_helpers import PAIRS, by_name, load, network_inputs, save, save_flat
 from helpers import geotiff
 from PIL import Image
 
-from bctd_nb.cli import main
-from bctd_nb.data.catalogue import open_dataset
-from bctd_nb.data.datasets.ms_hs_bcd import download
-from bctd_nb.data.pairs import colour_change
-from bctd_nb.data.prepare import prepare
-from bctd_nb.data.rasters import write_raster
-from bctd_nb.data.town import CRS, TRANSFORM, town_pairs
+from bctd_nb import open_dataset, train
+from bctd_nb.data.pairs import NEW, SPLITS, UNKNOWN, colour_change
+from bctd_nb.data.rasters import read_raster, write_raster
+from bctd_nb.data.town import TRANSFORM
 from bctd_nb.errors import InputError
-from bctd_nb.experiments.own_data import train
 from bctd_nb.models.cards import read_card
-
-PAIRS = list(town_pairs(160, (2, 1, 1)))
-
-
-def save(
-    label=lambda pair: colour_change(pair.change),
-    image=lambda image: image,
-    place="{split}/{part}/{name}.png",
-    parts=("A", "B", "label"),
-):
-    for pair in PAIRS:
-        for part, layer in zip(parts, (image(pair.before), image(pair.after), label(pair)), strict=True):
-            path = Path("tiles", place.format(part=part, **vars(pair)))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            layer.save(path) if isinstance(layer, Image.Image) else write_raster(path, layer)
-
-
-def load():
-    return open_dataset("tiles", Path(), Path("cache"))
-
-
-def by_name(dataset):
-    return sorted(dataset, key=lambda pair: pair.name)
-
-
-MASKS = {
-    "0/1": lambda mask: mask,
-    "0/255": lambda mask: mask * np.uint8(255),
-    "1-bit": lambda mask: Image.fromarray(mask > 0),
-    "palette": lambda mask: Image.fromarray(mask * np.uint8(255)).quantize(2),
-    "RGB": lambda mask: np.dstack([mask * np.uint8(255)] * 3),
-    "RGB 0/1": lambda mask: np.dstack([mask] * 3),
-    "16-bit": lambda mask: mask * np.uint16(65535),
-}
-
-
-@pytest.mark.parametrize("encoding", MASKS)
-def test_every_mask_encoding_gives_the_same_labels(encoding):
-    save(lambda pair: MASKS[encoding](np.uint8(pair.change > 0)))
-    assert load().info.task == "binary"
-    assert all(
-        (ours.change == (pair.change > 0)).all() for ours, pair in zip(by_name(load()), PAIRS, strict=True)
-    )
 
 
 @pytest.mark.parametrize(
@@ -156,73 +108,163 @@ def test_tiles_that_overlap_on_the_map_are_a_leak():
         load()
 
 
-def test_three_dates_with_a_rebuilt_lot_and_a_review(town):
-    def lot(column, shift=0.0):
-        return shapely.box(500_010 + 30 * column + shift, 5_299_970, 500_020 + 30 * column + shift, 5_299_980)
-
-    years = {
-        "2017": [lot(0), lot(1), lot(2)],
-        "2019": [lot(0, 1), lot(2, 6), lot(3)],
-        "2023": [lot(0), lot(2, 6)],
-    }
-    command = ["prepare", "town", "--name", "mine", "--tile", "128"]
-    for (year, outlines), suffix in zip(years.items(), ("shp", "gpkg", "geojson"), strict=True):
-        geopandas.GeoSeries(outlines, crs=CRS).to_crs(3857).to_file(f"{year}.{suffix}")
-        command += ["--date", year, str(geotiff(f"{year}.tif", town.pair.before)), f"{year}.{suffix}"]
-
-    def areas(span):
-        pairs = [pair for pair in open_dataset("mine", Path("data"), Path()) if pair.name.startswith(span)]
-        return [sum(int((pair.change == value).sum()) for pair in pairs) // 4 for value in (1, 2, 3)]
-
-    assert main(command) == 0
-    assert [areas(span) for span in ("2017 to 2019", "2019 to 2023", "2017 to 2023")] == [
-        [100, 100, 0],
-        [0, 100, 0],
-        [0, 100, 0],
-    ]
-    entries = open_dataset("mine", Path("data"), Path()).entries
-    assert len({(entry.name.split()[-1], entry.split) for entry in entries}) == len(entries) / 3
-
-    doubtful = geopandas.read_file("data/mine/doubtful.gpkg")
-    assert len(doubtful) == 4
-    doubtful.assign(decision="Changed ").to_file("data/mine/doubtful.gpkg", layer="doubtful")
-    assert main([*command, "--review", "data/mine/doubtful.gpkg"]) == 0
-    assert areas("2017 to 2019") == [160, 160, 40]
-    assert len(geopandas.read_file("data/mine/doubtful.gpkg")) == 4  # the decisions are still there
+def sensor(image):
+    noise = np.random.default_rng(int(image.sum())).integers(7, size=image.shape)
+    return (900 + 7 * image.astype(int) + noise).astype(np.uint16)
 
 
-def test_whu_cd_s_later_release_with_offset_masks(town):
-    pair = town.pair
-    layers = {
-        "2012": (pair.before, pair.buildings_before),
-        "2016": (pair.after, np.roll(pair.buildings_after, 2, 1)),
-    }
-    for year, (image, mask) in layers.items():
-        for part in ("train", "test"):
-            geotiff(f"whu/{year}/whole_image/{part}/image/{year}_{part}.tif", image)
-            write_raster(Path(f"whu/{year}/whole_image/{part}/label/{year}_{part}.tif"), mask, nbits=1)
-    splits = prepare("whu-mcd", data="data", source=Path("whu"), split="blocks").statistics().values()
-    assert sum(split["new"] + split["demolished"] for split in splits) == 2 * np.count_nonzero(pair.change)
-
-
-def test_downloading_unpacks_or_says_what_to_do():
-    with zipfile.ZipFile("archive.zip", "w") as archive:
-        archive.writestr("repository-1234/Readme.txt", "hello")
-    assert (
-        download(Path("here"), Path("archive.zip").absolute().as_uri()) / "Readme.txt"
-    ).read_text() == "hello"
-    with pytest.raises(InputError, match="--source"):
-        download(Path("here"), Path("absent.zip").absolute().as_uri())
-
-
-def test_a_dataset_packed_in_format_1_opens():
-    Path("old").mkdir()
-    Path("old/pixels-0.bin").write_bytes(bytes([10, 11, 20, 21, 0, 2, 0, 1, 255, 0]))
-    Path("old/index.json").write_text(
-        """{"format_version": 1, "fingerprint": "0", "file": "pixels-0.bin", "info": {"title": "Old", "task": "type",
-        "bands": ["grey"], "gsd": 0.5, "tile": 256, "both_directions": false, "note": ""}, "entries": [{"name": "a",
-        "split": "train", "block": "", "offset": 0, "height": 1, "width": 2, "pixels": {"labelled": 2}}]}"""
+def test_16_bit_tiles_look_the_same_in_training_and_detection(monkeypatch):
+    save(image=sensor, place="{split}/{part}/{name}.tif")
+    trained = train(
+        "tiles", "m.safetensors", pretrained=False, recipe="epochs=1, steps=1, crop=64", progress=False
     )
-    (pair,) = open_dataset("old", Path(), Path("cache"))
-    layers = (pair.before, pair.after, pair.change, *pair.footprints)
-    assert [layer.ravel().tolist() for layer in layers] == [[10, 11], [20, 21], [0, 2], [0, 1], [255, 0]]
+    assert read_card(trained.weights).scaling == load().info.scaling is not None
+    for pair in load():
+        files = (f"tiles/{pair.split}/{part}/{pair.name}" for part in "AB")
+        before, after = network_inputs(monkeypatch, *files, trained.weights, gsd=0.5)
+        assert np.array_equal(before, pair.before) and np.array_equal(after, pair.after)
+
+
+def test_dates_in_different_units_are_each_scaled_as_in_detection():
+    save(place="{split}/{part}/{name}.tif")
+    for pair in PAIRS:
+        write_raster(Path(f"tiles/{pair.split}/A/{pair.name}.tif"), pair.before / np.float32(255))
+        write_raster(Path(f"tiles/{pair.split}/B/{pair.name}.tif"), pair.after * np.float32(16))
+    assert load().info.scaling is None
+    for ours, pair in zip(by_name(load()), PAIRS, strict=True):
+        assert np.array_equal(ours.before, pair.before) and np.array_equal(ours.after, pair.after)
+
+
+def test_a_collar_is_unknown_but_a_labelled_white_roof_is_not():
+    save()
+    for name, label in [("town-0", 0), ("town-1", NEW)]:
+        pair = PAIRS[int(name[-1])].map(np.copy)
+        pair.after[:, :64] = 255
+        pair.change[:, :64] = label
+        write_raster(Path(f"tiles/train/B/{name}.png"), pair.after)
+        write_raster(Path(f"tiles/train/label/{name}.png"), colour_change(pair.change))
+    with pytest.warns(UserWarning, match="fill was found in 1 of the images"):
+        collar, roof, *_ = by_name(load())
+    assert (collar.change[:, :64] == UNKNOWN).all() and (collar.change[:, 70:] != UNKNOWN).all()
+    assert (roof.change[:, :64] == NEW).all()
+
+
+def test_a_cached_folder_is_opened_without_reading_any_raster(monkeypatch):
+    save()
+    fingerprint = load().fingerprint
+    monkeypatch.setattr("rasterio.open", lambda name, *_, **__: pytest.fail(f"{name} was read again"))
+    assert load().fingerprint == fingerprint
+
+
+@pytest.mark.parametrize("file", ["index.json", "pixels-*.bin"])
+def test_a_damaged_cache_is_redone(file):
+    save()
+    (path,) = load().path.parent.glob(file)
+    path.write_bytes(path.read_bytes()[:100])
+    assert np.array_equal(by_name(load())[3].after, PAIRS[3].after)
+
+
+LISTED = {"train": [0, 1, 2], "val": [3], "test": [4]}
+LISTS = {
+    "{split}.txt": ("", "town-{n}\n"),
+    "{split}_list.txt": ("", "A/town-{n}.png B/town-{n}.png label/town-{n}.png\r\n"),
+    "list/{split}list.txt": ("# exported 2024-05-01\n\n", "A\\TOWN-{n}.PNG\n"),
+    "{split}.csv": ("\ufeff,before,after\n", '{n},"A/town-{n}.png","B/town-{n}.png"\n'),
+    "splits/city_{split}.csv": ("Tiles of the city;\nname;area\n", "town-{n};12,5\n;\n"),
+    "ImageSets/Change/{split}.txt": ("", " town-{n} \n"),
+}
+
+
+def assert_listed_splits_hold():
+    for _ in ("decoded", "cached"):
+        with pytest.warns(UserWarning, match=r"Left out 1 of 6 pairs .* town-5\.png"):
+            splits = {pair.name: pair.split for pair in load()}
+    assert splits == {f"town-{n}.png": split for split, numbers in LISTED.items() for n in numbers}
+
+
+@pytest.mark.parametrize("file", LISTS)
+def test_lists_of_splits_are_honoured_and_the_unlisted_counted(file):
+    save_flat()
+    Path("tiles/train_log.txt").write_text("epoch 1, loss 0.5\n")
+    header, line = LISTS[file]
+    for split, numbers in LISTED.items():
+        path = Path("tiles", file.format(split=split))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes((header + "".join(line.format(n=n) for n in numbers)).encode())
+    assert_listed_splits_hold()
+
+
+@pytest.mark.parametrize("file", ["splits.csv", "train_val_test.json"])
+def test_one_file_may_list_every_split(file):
+    save_flat()
+    lists = {split: [f"town-{n}" for n in numbers] for split, numbers in LISTED.items()}
+    rows = [f"{name},{split.title()}" for split, names in lists.items() for name in names]
+    Path("tiles", file).write_text(
+        json.dumps(lists) if file.endswith("json") else "\n".join(["tile,set", *rows])
+    )
+    assert_listed_splits_hold()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"train.txt": "town-9\ntown-1"}, "lists 'town-9', and there is no such pair"),
+        ({"train.csv": "image,label\n", "test.csv": ""}, "names no pair"),
+        ({"train.csv": "town-1", "test.csv": "town-1"}, "a leak"),
+        ({"train.txt": "town-1", "train_list.txt": "town-2"}, "list different pairs"),
+        ({"train.txt": "town-0\ntown-1", "test.txt": "town-2".encode("utf-16").decode("latin-1")}, "UTF-8"),
+    ],
+)
+def test_lists_that_cannot_be_right_are_refused(files, message):
+    save_flat()
+    for name, text in files.items():
+        Path("tiles", name).write_bytes(text.encode("latin-1"))
+    with pytest.raises(InputError, match=message):
+        load()
+
+
+def test_a_list_finds_names_whose_accents_are_stored_as_on_a_mac():
+    save_flat(numbers=[0])
+    for path in list(Path("tiles").glob("*/*.png")):
+        path.rename(path.with_stem("cafe\u0301"))
+    Path("tiles/test.txt").write_text("caf\u00e9.png", encoding="utf-8")
+    assert [pair.split for pair in load()] == ["test"]
+
+
+def test_a_list_may_not_contradict_the_folders():
+    save()
+    Path("tiles/test.txt").write_text("town-3\ntown-1\n")
+    with pytest.raises(InputError, match="town-1 for test, but it lies in the folder of another split"):
+        load()
+
+
+def erase_change(paths):
+    for path in paths:
+        write_raster(path, np.zeros((160, 160), np.uint8))
+
+
+@pytest.mark.parametrize(("folder", "splits"), [("tiles", set(SPLITS)), ("tiles/train", {"train", "val"})])
+def test_dealt_splits_all_hold_change(folder, splits):
+    save_flat(folder, range(12))
+    labels = sorted(Path(folder, "label").iterdir())
+    erase_change(labels[3:])
+    assert {entry.split for entry in load().entries if entry.changed} == splits
+    erase_change(labels[1:])
+    with pytest.raises(InputError, match="change in 1 of 12 places"):
+        load()
+
+
+def test_a_given_validation_split_without_change_is_refused():
+    save()
+    erase_change(Path("tiles/val/label").iterdir())
+    with pytest.raises(InputError, match="no pair of the val split holds any change"):
+        load()
+
+
+def test_levir_cd_is_binary_data_by_name_and_by_path(samples):
+    named = open_dataset("levir-cd", data=str(samples))
+    assert (named.info.task, named.info.gsd, set(named.statistics())) == ("binary", 0.5, set(SPLITS))
+    assert open_dataset(samples / "levir-cd").fingerprint == named.fingerprint
+    pair = named.split("val")[0]
+    assert np.array_equal(pair.before, read_raster(samples / "levir-cd/val/A" / pair.name))
+    assert np.array_equal(pair.change, read_raster(samples / "levir-cd/val/label" / pair.name)[..., 0] > 127)

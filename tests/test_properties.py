@@ -7,12 +7,12 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from sklearn.metrics import f1_score
 
-from bctd_nb.data.sampling.augment import Augmentation, augment
 from bctd_nb.data.geo.grids import PICTURE, Grid
+from bctd_nb.data.geo.tracing import Tracer
 from bctd_nb.data.labels import decode_typed
 from bctd_nb.data.pairs import Pair, colour_change, implied_footprints, reverse
+from bctd_nb.data.sampling.augment import Augmentation, augment
 from bctd_nb.data.splits import deal
-from bctd_nb.data.geo.tracing import Tracer
 from bctd_nb.experiments.records import decode_masks, encode_masks
 from bctd_nb.training.metrics import count_pixels, scores
 
@@ -70,3 +70,15 @@ def test_every_split_is_filled_and_no_place_is_divided(places, seed):
     assert set(splits) == {"train", "val", "test"} and len(set(zip(places, splits, strict=True))) == len(
         set(places)
     )
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abcdefghijkl"), st.sampled_from([0, 0, 0, 1, 900]))),
+    st.integers(0, 99),
+)
+def test_change_reaches_every_split_that_it_can(tiles, seed):
+    places, changes = zip(*tiles, ("x", 0), ("y", 400), ("z", 2), strict=True)
+    splits = deal(places, seed, changes=changes)
+    changed = {(place, split) for place, split, amount in zip(places, splits, changes, strict=True) if amount}
+    assert {split for _, split in changed} == set(["train", "val", "test"][: len(changed)])
+    assert len(set(zip(places, splits, strict=True))) == len(set(places))

@@ -54,8 +54,9 @@ def show_pairs(pairs: Iterable[Pair], task: str = "type", size: float = PANEL) -
         if len(listed) > 1:
             own[0].set_title(pair.name, fontsize=8, parse_math=False)
     for axis, title in zip(axes.reshape(3, -1)[:, 0], ("before", "after", "change"), strict=True):
-        axis.set_ylabel(title, fontsize=9)
+        name = axis.set_title if len(listed) == 1 else axis.set_ylabel
+        name(title, fontsize=9)
     names = {UNCHANGED: "unchanged", **LABEL_NAMES[task], UNKNOWN: "unknown"}
     shown = [value for value in names if any((pair.change == value).any() for pair in listed)]
-    patches = [Patch(color=np.divide(COLOURS[value], 255), label=names[value]) for value in shown]
+    patches = [Patch(color=f"#{bytes(COLOURS[value]).hex()}", label=names[value]) for value in shown]
     figure.legend(handles=patches, loc="outside lower center", ncols=5, frameon=False, fontsize=8)

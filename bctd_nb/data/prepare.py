@@ -6,58 +6,69 @@
 __all__ = ['prepare']
 
 # %% ../../nbs/api/data/prepare.ipynb #d1020e20
+from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import rasterio
+from pydantic_core import to_jsonable_python
 
-from .catalogue import DATASETS, dataset_title
-from .datasets.benchmarks import s2looking
-from .datasets.dated_town import build_town
-from .datasets.folders import plain_folders
-from .datasets.ms_hs_bcd import download, read_folder, verify
-from .datasets.sensors import build_sensors
-from .datasets.whu_mcd import build_whu_mcd
-from .packed import PackedDataset
+from .catalogue import DATASETS, KINDS, build_source, dataset_title, holds_tiles
+from .packed import INDEX, Origin, PackedDataset, open_packed
 from .rasters import GDAL_CACHE, plain_pictures_allowed
+from .sources import DeferredSource
 from ..errors import InputError, require_choice
 from ..overwriting import refuse_existing
 from ..settings import load_settings
+from ..validation import UserPath, validated_arguments
+
+# %% ../../nbs/api/data/prepare.ipynb #8cb87e83
+def _origin(kind: str, options: dict[str, Any], folder: Path) -> Origin:
+    stored = to_jsonable_python(options, fallback=str)
+    stored.pop("review", None)
+    if isinstance(stored.get("source"), str):
+        stored["source"] = str(Path(stored["source"]).expanduser().resolve())
+    return Origin(kind, stored, in_place=stored.get("source") == str(folder.resolve()))
 
 
-def _ms_hs_bcd(folder: Path, source: Path | None = None) -> PackedDataset:
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".download") as scratch:
-        verify(source := source or download(Path(scratch)))
-        return read_folder(source).pack(folder)
+def _is_taken(folder: Path, origin: Origin, reviewing: bool) -> bool:
+    "Whether packing into `folder` would replace or hide another dataset."
+    if not (folder / INDEX).is_file():
+        source = Path(origin.options.get("source") or folder.parent)
+        return holds_tiles(folder) and not source.is_relative_to(folder.resolve())
+    return not reviewing or open_packed(folder).origin not in (None, origin)
 
-
+# %% ../../nbs/api/data/prepare.ipynb #90588682
+@validated_arguments
 def prepare(
-    kind: str,
-    name: str | None = None,
-    data: str | Path | None = None,
-    overwrite: bool = False,
-    **options: Any,
+    kind: str, name: str | None = None, data: UserPath | None = None, overwrite: bool = False, **options: Any
 ) -> PackedDataset:
-    "Build a dataset of this `kind` into `data/name`. `options` go to its builder."
-    name = (name or kind).lower() if (name or kind).lower() in DATASETS else name or kind
+    """Build, check and pack a dataset. What was left out or assumed is shown as warnings.
+
+    Args:
+        kind: "changes", "town", "sensors", "folders", "ms-hs-bcd", "whu-mcd" or "s2looking".
+        name: What to call it. By default, the same as its kind.
+        data: The folder of datasets. By default, the one in `settings.ini`.
+        overwrite: Whether a dataset of this name may be replaced.
+        options: Those of the kind's builder, which are also those of `bctd prepare KIND`.
+    """
+    require_choice("kind of dataset", kind, KINDS)
+    name = name or kind
+    if name.lower() in DATASETS:
+        name = name.lower()
     if Path(name).name != name or name.startswith("."):
         raise InputError(f"{name!r} cannot name a dataset. Use a plain word, and --data for the folder.")
-    for option in ("gsd", "tile"):
-        if not options.get(option, 1) > 0:
-            raise InputError(f"--{option} is {options[option]}. It must be above zero.")
-    folder, title = Path(data or load_settings().path("data")) / name, dataset_title(name)
-    builders = {
-        "ms-hs-bcd": lambda: _ms_hs_bcd(folder, **options),
-        "whu-mcd": lambda: build_whu_mcd(folder=folder, **options),
-        "town": lambda: build_town(folder=folder, title=title, **options),
-        "sensors": lambda: build_sensors(folder=folder, title=title, **options),
-        "s2looking": lambda: s2looking(options.pop("source"), **options).pack(folder),
-        "folders": lambda: plain_folders(options.pop("source"), **options).pack(folder),
-    }
-    require_choice("kind of dataset", kind, builders)
-    if not options.get("review"):
-        refuse_existing(folder / "index.json", overwrite)
+    folder = (data or load_settings().path("data")) / name
+    options = {key: value for key, value in options.items() if value is not None}
+    if KINDS[kind].titled:
+        options["title"] = dataset_title(name)
+    origin = _origin(kind, options, folder)
+    if not overwrite and _is_taken(folder, origin, reviewing="review" in options):
+        refuse_existing(folder, overwrite)
     with rasterio.Env(GDAL_CACHEMAX=GDAL_CACHE), plain_pictures_allowed():
-        return builders[kind]()
+        source = build_source(kind, options)
+        if isinstance(source, DeferredSource):
+            origin = replace(origin, stamp=source.stamp)
+        dataset = source.pack(folder, origin)
+    dataset.show_notes()
+    return dataset

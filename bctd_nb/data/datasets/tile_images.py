@@ -17,6 +17,7 @@ from ..geo.fill import find_fill
 from ..geo.grids import Grid, slices_within
 from ..geo.imagery import BLOCK, SAMPLE_BLOCKS, Imagery
 from ..geo.scaling import CELL, Scaling, fit_scaling, ground_samples
+from ..rasters import plain_pictures_allowed
 
 Group = TypeVar("Group", bound=Hashable)
 
@@ -26,7 +27,7 @@ class TileImage(Imagery):
 
     def __init__(self, delivery: Delivery) -> None:
         super().__init__(delivery)
-        with self:
+        with self, plain_pictures_allowed():
             self.values, self.real = super().read_values(self.grid)
         self.fill = find_fill(self.read_values, self.grid, [self.grid.window])
 
@@ -40,7 +41,7 @@ class TileImage(Imagery):
 # %% ../../../nbs/api/data/datasets/tile_images.ipynb #2a5def13
 def sample_ground(views: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     "Pixels (N, bands) of textured ground, from images (H, W, bands) and where each was seen."
-    strips = []
+    strips: list[tuple[np.ndarray, np.ndarray]] = []
     useful = 0
     for image, seen in views:
         rows = np.arange(len(image)) // CELL % ceil(seen.size / BLOCK**2) == 0
