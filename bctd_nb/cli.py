@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'Files', 'prepare', 'Name', 'Data', 'Overwrite', 'Metres', 'Side', 'SplitSeed', 'Review', 'demo', 'init',
-           'detect', 'evaluate', 'town', 'folders', 'sensors', 'ms_hs_bcd', 'whu_mcd', 's2looking', 'train', 'export',
-           'reproduce', 'bench', 'main']
+           'SceneFlags', 'detect', 'buildings', 'evaluate', 'town', 'folders', 'sensors', 'ms_hs_bcd', 'whu_mcd',
+           's2looking', 'train', 'export', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/api/cli.ipynb #54b2ae39
 import io
@@ -13,6 +13,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated, Any, Literal
@@ -61,42 +62,66 @@ def init(folder: Path | None = None, /) -> object:
     return _call("commands.init:init", **locals())
 
 # %% ../nbs/api/cli.ipynb #cf0dc97a
-@app.command(sort_key=2)
-def detect(
-    before: str,
-    after: str,
-    /,
-    *,
-    out: Path,
-    gsd: float | None = None,
-    weights: str | None = None,
-    masks: Annotated[list[str] | None, Parameter(name="--mask")] = None,
-    aoi: Path | None = None,
-    bands: str | None = None,
-    threshold: float | None = None,
-    min_area: float | None = None,
-    window: int | None = None,
-    scheduler: str | None = None,
-    overwrite: bool = False,
-) -> object:
-    """Find new and demolished buildings.
+@Parameter(name="*")
+@dataclass
+class SceneFlags:
+    """The options that `detect` and `buildings` share.
 
     Args:
-        before: The earlier date: a file, a URL, a zip, or a folder of tiles or bands.
-        after: The later date.
         out: The folder for the outputs.
         gsd: Metres per pixel, for pictures with no CRS.
-        weights: A checkpoint, an ONNX model or a shipped model's name.
+        weights: A checkpoint, an ONNX model, or a shipped model's name such as accurate.
         masks: A raster that is not zero under cloud, or polygons of it. May be repeated.
         aoi: Polygons of the area of interest.
         bands: Band numbers: 3,2,1 for all dates, or 1,2,3/3,2,1 for each.
-        threshold: The probability above which a pixel has changed (default: the weights' own).
-        min_area: Drop smaller changes, in square metres (default: 12).
+        dates: A label for each date, such as 2019,2024 (default: the files' names).
+        threshold: The probability above which a pixel counts (default: the weights' own).
+        min_area: Drop smaller outlines, in square metres (default: 12).
+        outlines: Squared where the building is square (the default), or as traced.
+        zones: Polygons of parcels or districts to give totals for.
+        formats: Also write the polygons as geojson, csv or geojson,csv.
         window: The side of a window in pixels. A smaller one needs less memory.
         scheduler: The address of a Dask cluster to spread the windows over.
         overwrite: Also replace outputs that were edited or are not ours.
     """
-    return _call("scene.detection:detect", **locals())
+
+    out: Path
+    gsd: float | None = None
+    weights: str | None = None
+    masks: Annotated[list[str] | None, Parameter(name="--mask")] = None
+    aoi: Path | None = None
+    bands: str | None = None
+    dates: str | None = None
+    threshold: float | None = None
+    min_area: float | None = None
+    outlines: Literal["square", "traced"] | None = None
+    zones: Path | None = None
+    formats: str | None = None
+    window: int | None = None
+    scheduler: str | None = None
+    overwrite: bool = False
+
+# %% ../nbs/api/cli.ipynb #bb918300
+@app.command(sort_key=2)
+def detect(before: str, after: str, /, *later: str, flags: SceneFlags) -> object:
+    """Find new and demolished buildings.
+
+    Args:
+        before: The earliest date: a file, a URL, a zip or a folder of tiles or bands; or a register of footprints.
+        after: The next date.
+        later: Any further dates, in order.
+    """
+    return _call("scene.detection:detect", before, after, *later, **vars(flags))
+
+
+@app.command(sort_key=3)
+def buildings(image: str, /, *, flags: SceneFlags) -> object:
+    """Find all the buildings of one image.
+
+    Args:
+        image: A file, a URL, a zip, or a folder of tiles or bands.
+    """
+    return _call("scene.detection:find_buildings", image, **vars(flags))
 
 # %% ../nbs/api/cli.ipynb #6023bc80
 @app.command(sort_key=4)

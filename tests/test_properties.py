@@ -53,7 +53,7 @@ def test_tracing_does_not_depend_on_the_blocks(mask, side):
     tracer = Tracer()
     for window in Grid(None, PICTURE, 12, 12).windows(side):
         tracer.add(mask[window.toslices()], window)
-    outlines = [outline for outline, _ in tracer.pieces()]
+    outlines = list(tracer.finish().outlines)
     assert sorted(shapely.area(outlines)) == sorted(np.bincount(ndimage.label(mask)[0].ravel())[1:])
     assert shapely.is_valid(outlines).all()
     assert np.array_equal(

@@ -31,6 +31,9 @@ class Engine(Protocol):
     def __call__(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         "Probabilities (B, classes, H, W) in 255ths, from two uint8 batches (B, bands, H, W)."
 
+    def buildings(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        "The building probabilities (B, 2, H, W) of two such batches, if the card says that it finds buildings."
+
 # %% ../../nbs/api/inference/engines.ipynb #7a028545
 def has_working_gpu() -> bool:
     "Whether PyTorch can run on an NVIDIA GPU here."

@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..data.packed import PackedDataset
 from ..data.sampling.augment import Augmentation
@@ -37,7 +36,7 @@ from ..overwriting import check_outputs, output_path
 Dates = dict[str, np.ndarray]
 
 
-def trace(network: nn.Module, bands: int, simplify: bool = True) -> Any:
+def trace(network: Probabilities, bands: int, simplify: bool = True) -> Any:
     "The ONNX graph of `network`. Only quantising needs it simplified, and the simplifier fails on BCTDNet."
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise InputError("Exporting needs two more packages. Install them with: pip install onnx onnxscript.")
@@ -45,7 +44,7 @@ def trace(network: nn.Module, bands: int, simplify: bool = True) -> Any:
     sides = {2: MULTIPLE * torch.export.Dim("rows"), 3: MULTIPLE * torch.export.Dim("columns")}
     options: dict[str, Any] = {
         "input_names": ["before", "after"],
-        "output_names": ["probabilities"],
+        "output_names": ["probabilities", "buildings"] if network.buildings else ["probabilities"],
         "dynamic_shapes": [sides] * 2,
         "optimize": simplify,
     }
@@ -133,7 +132,9 @@ class Exported:
 
 def _check_against_pytorch(path: Path, network: Probabilities, checks: list[Dates], allowed: float) -> float:
     engine = OnnxEngine(path)
-    answers = [(engine(*dates.values()), network(*map(torch.from_numpy, dates.values()))) for dates in checks]
+    answers = [
+        (engine(*dates.values()), network(*map(torch.from_numpy, dates.values()))[0]) for dates in checks
+    ]
     difference = float(np.mean([np.abs(ours - theirs.int().numpy()) for ours, theirs in answers]))
     if difference > allowed:
         raise InputError(
@@ -165,7 +166,7 @@ def export_onnx(
         raise InputError(
             f"{calibration.info.title} has no train pairs to calibrate on. Name another dataset."
         )
-    network = Probabilities(load_model(weights), card.scale)
+    network = Probabilities(load_model(weights), card.scale, card.finds_buildings)
     model = trace(network, len(card.bands), simplify=bool(calibration))
     if calibration:
         model = quantise(model, _crops(calibration.select(card.bands), 24, seed=0))

@@ -51,19 +51,25 @@ def fold_stems(model: nn.Module) -> nn.Module:
 
 # %% ../../nbs/api/inference/folding.ipynb #043922a6
 class Probabilities(nn.Module):
-    "uint8 images (B, bands, H, W) to probabilities (B, classes, H, W) in 255ths. It folds `model` in place."
+    """Two batches of uint8 images (B, bands, H, W) to probabilities in 255ths. It folds `model` in place.
 
-    def __init__(self, model: nn.Module, scale: float = 255) -> None:
+    It returns the change classes (B, classes, H, W), and with `buildings` also each date's buildings (B, 2, H, W).
+    """
+
+    def __init__(self, model: nn.Module, scale: float = 255, buildings: bool = False) -> None:
         super().__init__()
         self.model = fold_normalisation(model)
         self.scale = scale
+        self.buildings = buildings
         self.eval().requires_grad_(False)
 
-    def forward(self, before: Tensor, after: Tensor) -> Tensor:
+    def forward(self, before: Tensor, after: Tensor) -> tuple[Tensor, ...]:
         # PyTorch 2.6 cannot export a division of uint8, so the conversion is spelt out.
-        change = self.model(before.float() / self.scale, after.float() / self.scale).change
+        output = self.model(before.float() / self.scale, after.float() / self.scale)
         if getattr(self.model, "independent_classes", False):  # a softmax would take a third of the time
-            probabilities = change[:, 1:3].float().sigmoid()
+            maps = [output.change[:, 1:3].float().sigmoid()]
         else:
-            probabilities = change_probabilities(change)
-        return (probabilities * 255).round().to(torch.uint8)
+            maps = [change_probabilities(output.change)]
+        if self.buildings:
+            maps.append(torch.cat([output.buildings_before, output.buildings_after], 1).float().sigmoid())
+        return tuple((probabilities * 255).round().to(torch.uint8) for probabilities in maps)

@@ -52,11 +52,16 @@ class OnnxEngine:
         self.metadata = self.session.get_modelmeta().custom_metadata_map
         self.card = card_from_metadata(self.metadata, path)
         self.threads = min(4, os.cpu_count() or 1) if eight_bit else 1
-        self.window = self.card.entry.window * 4 // 3 if eight_bit else self.card.entry.window
+        self.window = self.card.window or self.card.entry.window * (4 if eight_bit else 3) // 3
 
-    def __call__(self, *dates: np.ndarray) -> np.ndarray:
+    def __call__(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        return self._run("probabilities", before, after)
+
+    def buildings(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self._run("buildings", first, second)
+
+    def _run(self, output: str, *dates: np.ndarray) -> np.ndarray:
         height, width = dates[0].shape[2:]
         padding = (0, 0), (0, 0), (0, -height % MULTIPLE), (0, -width % MULTIPLE)
         padded = [np.pad(date, padding, "edge") if np.any(padding) else date for date in dates]
-        names = [given.name for given in self.session.get_inputs()]
-        return self.session.run(None, dict(zip(names, padded, strict=True)))[0][..., :height, :width]
+        return self.session.run([output], {"before": padded[0], "after": padded[1]})[0][..., :height, :width]

@@ -23,8 +23,10 @@ class TorchEngine:
 
     def __init__(self, path: Path) -> None:
         self.card = read_card(path)
-        self.window = self.card.entry.window
-        self.network = Probabilities(load_model(path), self.card.scale).to(memory_format=torch.channels_last)
+        self.window = self.card.window or self.card.entry.window
+        self.network = Probabilities(load_model(path), self.card.scale, self.card.finds_buildings).to(
+            memory_format=torch.channels_last
+        )
         self.device = best_device()
         self.name = f"PyTorch on {self.device.type}"
         if self.device.type != "cpu":
@@ -42,10 +44,16 @@ class TorchEngine:
             self.device = torch.device("cpu")
             self.network.to(self.device)
 
-    def __call__(self, *dates: np.ndarray) -> np.ndarray:
+    def __call__(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
+        return self._run(0, before, after)
+
+    def buildings(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self._run(1, first, second)
+
+    def _run(self, output: int, *dates: np.ndarray) -> np.ndarray:
         images = [
             torch.tensor(date, device=self.device).contiguous(memory_format=torch.channels_last)
             for date in dates
         ]
         with mixed_precision(self.device):
-            return self.network(*images).cpu().numpy()
+            return self.network(*images)[output].cpu().numpy()

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, Json, PositiveFloat
+from pydantic import Field, Json, PositiveFloat, PositiveInt
 from safetensors import SafetensorError, safe_open
 
 import bctd_nb
@@ -37,6 +37,11 @@ class ModelCard:
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5  # on each class's probability
     trained_on: str = ""
     scaling: Scaling | None = None  # how the training imagery was brought to 8 bits, if it was deeper
+    finds_buildings: bool = False  # whether it learnt each date's buildings from whole footprints
+    window: PositiveInt | None = None  # the side of a scene's windows, if not the network's usual one
+    margin: Annotated[int, Field(ge=0, multiple_of=32)] = (
+        96  # around each window, in steps of its largest stride
+    )
     frozen_stored: bool = True  # if not, the frozen encoder's published weights are downloaded
 
     def __post_init__(self) -> None:

@@ -37,6 +37,7 @@ class Scene:
 
     dates: Sequence[Imagery]
     masks: Sequence[CloudMask | PolygonMask]
+    ground: shapely.Geometry  # where every date has tiles, in the CRS of the grids
     output: Grid
     metres: tuple[float, float]  # an output pixel, down and across
     steps: tuple[float, float]  # output pixels per working pixel
@@ -155,7 +156,7 @@ def align(
         metres = _pixel_metres(dates[0].name, output, gsd, card.gsd)
         steps = _step(output.height, metres[0], card.gsd), _step(output.width, metres[1], card.gsd)
         clouds = [open_mask(source, dates[0].grid, output) for source in masks]
-        scene = Scene(dates, [*clouds, *interest], output, metres, steps)
+        scene = Scene(dates, [*clouds, *interest], ground, output, metres, steps)
         for date, own in zip(dates, numbers, strict=True):
             _survey(date, scene, card, bool(own))
         blocks, _ = blocks_on(scene.working, ground)

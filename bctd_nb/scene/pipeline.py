@@ -32,12 +32,19 @@ from .prediction import Block, Job
 
 # %% ../../nbs/api/scene/pipeline.ipynb #54649982
 @contextmanager
-def scratch_folder(job: Job, out: Path, window: int) -> Iterator[Path]:
+def scratch_folder(job: Job, out: Path) -> Iterator[Path]:
     "The job's own folder inside `out`. It is deleted when the block succeeds, and kept if it does not."
     scene = job.scene
     stamps = [uuid4().hex if is_gdal_name(file) else stamp(Path(file)) for file in scene.files]
     bands = [[layer[0].bands for layer in date.delivery.layers] for date in scene.dates]
-    settings = [job.weights_hash, job.min_area, job.threshold, window, scene.metres, str(scene.output), bands]
+    settings: list[object] = [
+        type(job).__name__,
+        job.weights_hash,
+        job.options.min_area,
+        job.threshold,
+        job.window,
+    ]
+    settings += [scene.metres, str(scene.output), bands]
     folder = out / ".unfinished" / digest([stamps, settings, __version__])
     out.mkdir(parents=True, exist_ok=True)
     try:
@@ -87,7 +94,7 @@ def _locally(job: Job, cores: Sequence[Window], folder: Path, threads: int) -> G
     running = deque[Future[list[Block]]]()
     with plain_pictures_allowed(), ThreadPoolExecutor(threads) as pool:
         for _, alike in groupby(cores, lambda core: job.with_margin(core).flatten()[2:]):
-            while batch := list(islice(alike, job.engine.batch)):
+            while batch := list(islice(alike, job.batch)):
                 running.append(pool.submit(_blocks, job, batch, folder))
                 if len(running) > threads + 1:
                     yield from running.popleft().result()

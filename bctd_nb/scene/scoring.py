@@ -25,7 +25,8 @@ from ..data.geo.vectors import burn, is_vector, read_polygons, text_column
 from ..data.pairs import CLASSES, UNKNOWN, untyped
 from ..data.rasters import open_raster
 from ..errors import InputError, require_choice
-from .outputs import TYPE_NAMES
+from .assembly import TYPE_NAMES
+from .outlines import NOT_OBSERVED
 from ..training.metrics import METRICS, count_pixels, scores
 
 Blocks = Iterable[tuple[Window, np.ndarray, np.ndarray]]  # predicted, then true labels
@@ -45,7 +46,7 @@ def count_scene(blocks: Blocks, task: str, buildings: Sequence[np.ndarray] | Non
                 tracer.add((labels >> bit & 1).astype(bool) & known, window)
     objects = []
     for bit, pair in enumerate(tracers):
-        found, true = ([outline for outline, _ in tracer.pieces()] for tracer in pair)
+        found, true = (list(tracer.finish().outlines) for tracer in pair)
         if buildings is not None:  # as drawn, so that terraced houses stay apart; but only where observed
             _, observed = shapely.STRtree(buildings[bit]).query(np.array(true, object), "intersects")
             true = list(buildings[bit][np.unique(observed)])
@@ -70,13 +71,17 @@ def _true_classes(
 ) -> tuple[str, list[geopandas.GeoSeries]]:
     "The task, and the true outlines of each class."
     types = text_column(polygons, "type", path)
-    untyped_reference = types is None or (len(types) > 0 and (types == "changed").all())
+    untyped_reference = types is None or (len(types) > 0 and types.isin(["changed", "building"]).all())
     if task == "binary" or (task is None and untyped_reference):
         return "binary", [polygons.geometry]
     if types is None:
         raise InputError(f"{path} has no column `type`. Add one, or score with --task binary.")
     for name in types.unique():
-        require_choice(f"type in {path} (or use --task binary),", name, TYPE_NAMES["type"].values())
+        require_choice(
+            f"type in {path} (or use --task binary),",
+            name,
+            [*TYPE_NAMES["type"].values(), NOT_OBSERVED, "flickering"],
+        )
     return "type", [polygons.geometry[types.isin([name, "replaced"])] for name in CLASSES["type"]]
 
 
@@ -105,8 +110,12 @@ def _against_polygons(raster: rasterio.DatasetReader, path: Path, task: str | No
 
 
 def score_detection(result: Path, reference: str | Path, task: str | None = None) -> pd.DataFrame:
-    "Score an output folder of `detect`, or its `change.tif`, against a label raster or polygons."
-    with open_raster(result / "change.tif" if result.is_dir() else result) as raster:
+    "Score an output folder of `detect` or `find_buildings`, or its raster, against a label raster or polygons."
+    if result.is_dir():
+        result = next(
+            (path for path in (result / "change.tif", result / "buildings.tif") if path.exists()), result
+        )
+    with open_raster(result) as raster:
         task = "binary" if raster.tags().get("task") == "binary" else task
         if is_vector(reference):
             return _against_polygons(raster, Path(reference).expanduser(), task)

@@ -58,7 +58,7 @@ def _buildings(path: Path, grid: Grid) -> geopandas.GeoSeries:
         for window in grid.windows(2048):
             tracer.add(mask.read(grid.part(window)) == 1, window)
     return geopandas.GeoSeries(
-        apply(grid.transform, np.array([outline for outline, _ in tracer.pieces()], object)), crs=grid.crs
+        apply(grid.transform, np.array(list(tracer.finish().outlines), object)), crs=grid.crs
     )
 
 

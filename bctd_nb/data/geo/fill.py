@@ -122,7 +122,10 @@ def find_fill(read: Reader, grid: Grid, probes: Iterable[Window]) -> Fill | None
     edge = ndimage.maximum_filter(unseen, 3, mode="constant", cval=True)
     contact = np.bincount(numbers[edge], minlength=count + 1) * side
     area = np.bincount(numbers.ravel(), minlength=count + 1) * side**2
-    is_fill = ((contact >= longest) | (area >= LARGEST_ROOF))[numbers] & flat
+    # Dark water can be as flat as a noisy collar, but it is not so black on average.
+    brightness = np.bincount(numbers.ravel(), colours.mean(-1).ravel(), count + 1) * side**2 / area.clip(1)
+    water = (brightness > TOLERANCE / 2) & (brightness <= TOLERANCE)
+    is_fill = (((contact >= longest) | (area >= LARGEST_ROOF)) & ~water)[numbers] & flat
     if not is_fill.any():
         return None
     medians = [np.median(colours[numbers == number], 0) for number in np.unique(numbers[is_fill])[:16]]

@@ -7,14 +7,17 @@ __all__ = ['WIDTHS', 'PRIOR', 'TwoStems', 'BuildingPyramid', 'SymmetricDecoder',
 
 # %% ../../../nbs/api/models/bctdnet/small.ipynb #2d064f29
 from itertools import pairwise
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...errors import InputError
 from ..base import ChangeNetwork, ChangeOutput
 from .network import attribute_logits
-from ..layers import conv_block, resize, resnet18, resnet_title
+from ..layers import backbone_pyramid, backbone_title, conv_block, resize, resnet18, resnet_title
 
 WIDTHS = (32, 48, 64, 96)  # at strides 4 to 32
 PRIOR = -4.0
@@ -35,22 +38,27 @@ class TwoStems(nn.Module):
         return self.fine(images[:, :3]) + _doubled(self.coarse(images[:, 3:]))
 
 # %% ../../../nbs/api/models/bctdnet/small.ipynb #3580df4c
-class BuildingPyramid(nn.Module):
-    "One date's building features, with `WIDTHS` channels."
+def _trimmed_resnet(in_channels: int, pretrained: bool, coarse_stem: bool) -> Any:
+    separate = max(in_channels - 3, 0) if coarse_stem else 0
+    resnet = resnet18(in_channels - separate, pretrained, stages=3)
+    if separate:
+        resnet.conv1 = TwoStems(resnet.conv1, separate)
+    for stage in (resnet.layer1, resnet.layer2, resnet.layer3):
+        del stage[1]
+    return resnet
 
-    def __init__(self, in_channels: int, pretrained: bool, coarse_stem: bool) -> None:
+
+class BuildingPyramid(nn.Module):
+    "One date's building features, with `WIDTHS` channels, from an encoder with maps at strides 4, 8 and 16."
+
+    def __init__(self, encoder: Any, context: int) -> None:
         super().__init__()
-        separate = in_channels - 3 if coarse_stem else 0
-        self.resnet = resnet18(in_channels - max(separate, 0), pretrained, stages=3)
-        if separate > 0:
-            self.resnet.conv1 = TwoStems(self.resnet.conv1, separate)
-        for stage in (self.resnet.layer1, self.resnet.layer2, self.resnet.layer3):
-            del stage[1]
-        self.context = nn.Sequential(
-            nn.AvgPool2d(2), conv_block(256, 128, 1), conv_block(128, 128), conv_block(128, 128)
-        )
+        self.resnet = encoder
+        channels = encoder.feature_info.channels()
+        self.context = nn.Sequential(nn.AvgPool2d(2), conv_block(channels[-1], 128, 1))
+        self.context.extend(conv_block(128, 128) for _ in range(context))
         self.laterals = nn.ModuleList(
-            conv_block(*widths, 1) for widths in zip((64, 128, 256, 128), WIDTHS, strict=True)
+            conv_block(*widths, 1) for widths in zip((*channels, 128), WIDTHS, strict=True)
         )
         self.narrow = nn.ModuleList(
             nn.Conv2d(coarse, fine, 1, bias=False) for fine, coarse in pairwise(WIDTHS)
@@ -94,7 +102,23 @@ class SymmetricDecoder(nn.Module):
         return torch.maximum(before, after) + decoded
 
 # %% ../../../nbs/api/models/bctdnet/small.ipynb #16edae4e
+def _at_stride_2(layer: nn.Conv2d) -> nn.Sequential:
+    "Four logits per cell, laid out at stride 2, give sharper corners than interpolation alone."
+    return nn.Sequential(layer, nn.PixelShuffle(2))
+
+
 class SmallBCTDNet(ChangeNetwork):
+    """The small network. It also returns each date's building logits.
+
+    Args:
+        backbone: A timm feature extractor, in place of the trimmed ResNet-18.
+        context: How many convolutions work at stride 32. Each sees 32 pixels further.
+        subtraction: Whether the difference of the building maps joins the change logits.
+        zoom: The factor by which images are enlarged first, for buildings that are a few pixels wide.
+        flips: Whether predictions are averaged over the four mirror images.
+        coarse_stem: Whether the bands after the third get a stem of their own.
+    """
+
     independent_classes = True
 
     def __init__(
@@ -102,34 +126,53 @@ class SmallBCTDNet(ChangeNetwork):
         in_channels: int = 3,
         task: str = "type",
         pretrained: bool = False,
-        zoom: int = 1,
+        zoom: Annotated[int, Field(ge=1, le=8)] = 1,
         flips: bool = False,
         coarse_stem: bool = False,
+        backbone: str | None = None,
+        context: Annotated[int, Field(ge=0, le=8)] = 2,
+        subtraction: bool = False,
     ) -> None:
         super().__init__(in_channels)
-        self.task, self.zoom, self.flips, width = task, zoom, flips, WIDTHS[0]
-        self.encoder_title = f"trimmed {resnet_title(pretrained)}"
-        self.pyramid, self.bitemporal = (
-            BuildingPyramid(in_channels, pretrained, coarse_stem),
-            SymmetricDecoder(),
+        self.task = task
+        self.zoom = zoom
+        self.flips = flips
+        if backbone and coarse_stem:
+            raise InputError(
+                "coarse_stem applies to the trimmed ResNet only. Leave it out, or leave out backbone."
+            )
+        encoder = (
+            backbone_pyramid(backbone, in_channels, pretrained, stages=3)
+            if backbone
+            else _trimmed_resnet(in_channels, pretrained, coarse_stem)
         )
-        self.buildings = nn.Conv2d(width, 1, 1)
-        # Four logits per cell, laid out at stride 2, give sharper corners than interpolation alone.
+        self.encoder_title = (
+            backbone_title(backbone, pretrained) if backbone else f"trimmed {resnet_title(pretrained)}"
+        )
+        self.pyramid = BuildingPyramid(encoder, context)
+        self.bitemporal = SymmetricDecoder()
+        width = WIDTHS[0]
+        self.buildings = _at_stride_2(nn.Conv2d(width, 4, 1)) if subtraction else nn.Conv2d(width, 1, 1)
         self.head = nn.Sequential(
-            _unbiased(width, 16), nn.ReLU(), nn.Conv2d(16, 4, 1, bias=False), nn.PixelShuffle(2)
+            _unbiased(width, 16), nn.ReLU(), *_at_stride_2(nn.Conv2d(16, 4, 1, bias=False))
         )
+        self.gate = _at_stride_2(nn.Conv2d(width, 4, 1)) if subtraction else None
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
         images = torch.cat([before, after])
-        maps = self.pyramid(
-            images if self.zoom == 1 else resize(images, [self.zoom * side for side in before.shape[2:]])
-        )
-        either, (earlier, later) = self.bitemporal(maps), maps[0].chunk(2)
-        attributes = (
-            self.head(torch.cat([either - earlier, either - later])).float() + PRIOR
-        )  # equations 7, 8
+        if self.zoom > 1:
+            images = resize(images, [self.zoom * side for side in before.shape[2:]])
+        maps = self.pyramid(images)
+        either = self.bitemporal(maps)
+        earlier, later = maps[0].chunk(2)
+        new, demolished = (self.head(torch.cat([either - earlier, either - later])).float() + PRIOR).chunk(2)
+        buildings = self.buildings(maps[0]).float()
+        if self.gate is not None:
+            stood, stands = buildings.sigmoid().chunk(2)
+            gained = 8 * self.gate(either).float().sigmoid() * (stands - stood)
+            new, demolished = new + gained.relu(), demolished + (-gained).relu()
         change = attribute_logits(
-            resize(torch.cat(attributes.chunk(2), 1).contiguous(), before.shape), self.task
+            resize(torch.cat([new, demolished], 1).contiguous(), before.shape), self.task
         )
-        stood, stands = resize(self.buildings(maps[0]).float(), before.shape).chunk(2)
+        stood, stands = resize(buildings.contiguous(), before.shape).chunk(2)
         return ChangeOutput(change, buildings_before=stood, buildings_after=stands)
