@@ -18,12 +18,12 @@ from PIL import Image
 from rasterio.features import sieve
 from rasterio.windows import Window
 
+from ..data.geo.correlation import View
 from ..data.geo.grids import grown, slices_within
 from ..data.pairs import UNKNOWN
 from ..files import content_hash
 from ..inference.engines import Engine, load_engine
 from .alignment import Scene
-from .correlation import View
 from .options import SceneOptions
 
 PREVIEW_SIDE = 1600  # with up to two dates; more get smaller previews

@@ -19,16 +19,16 @@ import shapely
 from rasterio.windows import Window, intersect
 from scipy import ndimage
 
+from ..data.geo.correlation import CELL, View
 from ..data.geo.grids import Grid, apply, grown, slices_within
 from ..data.geo.imagery import blocks_on
+from ..data.geo.offsets import Offset, measure_offset
 from ..data.geo.tracing import Tracer
 from ..data.geo.vectors import burn, polygons_on, read_features
 from ..data.pairs import UNKNOWN
 from ..errors import InputError
 from .assembly import Blocks, Findings, burn_changes, scratch_raster
 from .building_maps import building_mask
-from .correlation import CELL, View
-from .offsets import Offset, measure_offset
 from .outlines import NOT_OBSERVED, areas_m2, outline_frame
 from .prediction import Job
 

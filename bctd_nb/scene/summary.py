@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
+from ..data.geo.correlation import REACH
 from ..data.geo.imagery import Imagery
+from ..data.geo.offsets import Offset
 from .alignment import Scene
 from .assembly import Findings
-from .correlation import REACH
-from .offsets import Offset
 from .prediction import Job
 
 
