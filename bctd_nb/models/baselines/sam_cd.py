@@ -11,9 +11,9 @@ from timm.models.resnet import BasicBlock
 from torch import Tensor, nn
 
 from ..base import CLASS_COUNTS, ChangeNetwork, ChangeOutput
+from ..encoders.choices import frozen_encoder
 from ..encoders.frozen import FrozenEncoder
-from ..encoders.pyramid import STRIDES, frozen_encoder, projection_to_stride
-from ..layers import conv_block, double_block, resize
+from ..layers import STRIDES, conv_block, double_block, projection_to_stride, resize
 
 ADAPTED = (40, 80, 160, 160)  # widths, fine to coarse
 

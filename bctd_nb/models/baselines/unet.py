@@ -9,8 +9,9 @@ __all__ = ['UNet']
 import torch
 from torch import Tensor, nn
 
+from ..backbones import Backbone, backbone_pyramid, backbone_title
 from ..base import CLASS_COUNTS, ChangeNetwork, ChangeOutput
-from ..layers import backbone_pyramid, backbone_title, conv_block, encode_dates, resize
+from ..layers import conv_block, encode_dates, resize
 
 
 class UNet(ChangeNetwork):
@@ -31,7 +32,7 @@ class UNet(ChangeNetwork):
         task: str = "type",
         pretrained: bool = False,
         width: int = 32,
-        backbone: str = "resnet18.a1_in1k",
+        backbone: Backbone = "resnet18.a1_in1k",
         stages: int = 4,
         zoom: float = 1.0,
         difference: bool = False,

@@ -15,8 +15,7 @@ from torch.nn import functional
 from ...errors import require_choice
 from .fusion import Addition, Concatenation, InteractiveAttention
 from ..encoders.frozen import FrozenEncoder
-from ..encoders.pyramid import STRIDES, projection_to_stride
-from ..layers import conv_block, resize
+from ..layers import STRIDES, conv_block, projection_to_stride, resize
 
 
 def adapter(channels: int, width: int, stride: int, target: int) -> nn.Sequential:

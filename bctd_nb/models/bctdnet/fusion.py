@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..layers import conv_block
-from ..windows import from_windows, to_windows
+from ..layers import conv_block, from_windows, to_windows
 
 
 class InteractiveAttention(nn.Module):

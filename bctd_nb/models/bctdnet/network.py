@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import require_choice
+from ..backbones import Backbone
 from ..base import CLASS_COUNTS, ChangeNetwork, ChangeOutput, joint_logits
 from .decoders import BitemporalDecoder, ExtractionDecoder
 from .encoder import DualEncoder, LocalBranch
 from .heads import AttributeAware, BranchHead, start_from_prior
-from ..encoders.pyramid import frozen_encoder
+from ..encoders.choices import FrozenBackbone, frozen_encoder
+from ..encoders.frozen import FrozenEncoder
 from ..layers import resize
 
 
@@ -35,19 +37,22 @@ class BCTDNet(ChangeNetwork):
         extraction_supervision: bool = True,
         width: int = 128,
         window: int | None = None,  # of the IAM, in tokens; global if None
-        sam: str = "mobilesam",  # or "sam_vit_b"
+        sam: str = "mobilesam",  # or "sam_vit_b", "dinov2" or "fastsam"
         sam_weights: str | None = None,  # a local file, in place of the hub's
         sam_blocks: int = 12,
         halved_stride: bool = False,
         sam_last_stride: int = 1,  # of MobileSAM's last stage
         sam_size: int | None = None,  # images are resized to this side for SAM
+        backbone: Backbone | None = None,  # a timm network, in place of `sam`
     ) -> None:
         super().__init__(in_channels)
         require_choice("encoder", encoder, ["cnn", "sam", "both"])
         require_choice("head", head, ["plain", "branches", "aas"])
         self.task, self.extraction_supervision = task, extraction_supervision
-        frozen = None
-        if encoder != "cnn":
+        frozen: FrozenEncoder | None = None
+        if encoder != "cnn" and backbone:
+            frozen = FrozenBackbone(backbone, in_channels, pretrained)
+        elif encoder != "cnn":
             frozen = frozen_encoder(
                 sam, in_channels, pretrained, sam_weights, sam_blocks, halved_stride, sam_last_stride
             )

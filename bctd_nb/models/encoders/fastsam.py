@@ -30,11 +30,21 @@ def _read(path: Path) -> dict[str, Tensor]:
             raise InputError(f"{path} holds more than layers and weights ({name}), so it was not loaded.")
         admitted.append((found, name))
     with torch.serialization.safe_globals(admitted):
-        return torch.load(path, "cpu", weights_only=True)["model"].float().model.state_dict()
+        stored = torch.load(path, "cpu", weights_only=True)
+    return stored["model"].float().model.state_dict()
 
-# %% ../../../nbs/api/models/encoders/fastsam.ipynb #eff76c69
+# %% ../../../nbs/api/models/encoders/fastsam.ipynb #4f2a5530
 class FastSAM(FrozenEncoder):
-    channels, strides = (160, 320, 640, 640), (4, 8, 16, 32)
+    """Four maps of FastSAM-x, at strides 4 to 32.
+
+    Args:
+        in_channels: The number of bands.
+        pretrained: Whether the published weights are loaded.
+        weights: The file FastSAM-x.pt, which you download yourself.
+    """
+
+    channels = (160, 320, 640, 640)
+    strides = (4, 8, 16, 32)
 
     def __init__(self, in_channels: int, pretrained: bool, weights: str | None = None) -> None:
         super().__init__()
@@ -45,20 +55,19 @@ class FastSAM(FrozenEncoder):
         if find_spec("ultralytics") is None:
             raise InputError('FastSAM needs the AGPL-licensed package ultralytics: pip install ".[fastsam]".')
         os.environ.setdefault("YOLO_OFFLINE", "true")  # or it calls out on import
-        whole = resolve_name("ultralytics.nn.tasks:SegmentationModel")(
-            "yolov8x-seg.yaml", in_channels, verbose=False
-        )
+        segmentation_model = resolve_name("ultralytics.nn.tasks:SegmentationModel")
+        whole = segmentation_model("yolov8x-seg.yaml", in_channels, verbose=False)
         self.trunk: Any = whole.model[: TAPS[-1] + 1]
-        self.standardise, self.title = (
-            Standardise(in_channels),
-            "FastSAM-x" if pretrained else "random YOLOv8x",
-        )
+        self.standardise = Standardise(in_channels)
         if pretrained and weights:
             load_weights(self.trunk, _read(Path(weights)), "0.conv.weight", Path(weights))
-        self.freeze()
+        self.freeze("FastSAM-x", "YOLOv8x", pretrained)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        outputs = [images * self.standardise.spread + self.standardise.mean]  # it was trained on [0, 1]
-        for layer in self.trunk:  # `f` lists a layer's inputs: -1 for the last output, or a layer's number
-            outputs.append(layer(outputs[-1] if layer.f == -1 else [outputs[f + (f >= 0)] for f in layer.f]))
-        return [outputs[tap + 1] for tap in TAPS]
+        features = images * self.standardise.spread + self.standardise.mean  # it was trained on [0, 1]
+        outputs: list[Tensor] = []
+        for layer in self.trunk:
+            # `f` is -1 for a layer that reads the one before it, and otherwise lists the layers that it joins.
+            features = layer(features if layer.f == -1 else [outputs[index] for index in layer.f])
+            outputs.append(features)
+        return [outputs[tap] for tap in TAPS]

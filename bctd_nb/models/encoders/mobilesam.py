@@ -22,9 +22,8 @@ from .frozen import FrozenEncoder, find_weights, load_weights
 def timm_key(key: str) -> str:
     "timm's name for a tensor of MobileSAM's image encoder."
     key = key.removeprefix("image_encoder.")
-    key = key.replace("patch_embed.seq.0.", "patch_embed.conv1.").replace(
-        "patch_embed.seq.2.", "patch_embed.conv2."
-    )
+    key = key.replace("patch_embed.seq.0.", "patch_embed.conv1.")
+    key = key.replace("patch_embed.seq.2.", "patch_embed.conv2.")
     # MobileSAM files a downsampling under the stage before it, and timm under the stage after.
     key = re.sub(r"^layers\.(\d)\.downsample", lambda match: f"stages_{int(match[1]) + 1}.downsample", key)
     key = re.sub(r"^layers\.(\d)", r"stages_\1", key)
@@ -34,15 +33,25 @@ def timm_key(key: str) -> str:
 def _read(path: Path) -> dict[str, Tensor]:
     try:
         stored = torch.load(path, "cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise InputError(
             f"{path} is damaged, or holds more than weights. Download mobile_sam.pt again."
         ) from error
-    return {timm_key(key): tensor for key, tensor in stored.items()} if isinstance(stored, dict) else {}
+    if not isinstance(stored, dict):
+        raise InputError(f"{path} does not hold named tensors. Download mobile_sam.pt again.")
+    return {timm_key(key): tensor for key, tensor in stored.items()}
 
-# %% ../../../nbs/api/models/encoders/mobilesam.ipynb #dd330ac4
+# %% ../../../nbs/api/models/encoders/mobilesam.ipynb #aadb6a67
 class MobileSAM(FrozenEncoder):
-    "The four stages of MobileSAM's image encoder."
+    """The four stages of MobileSAM's image encoder, at strides 4, 8, 16 and 16.
+
+    Args:
+        in_channels: The number of bands.
+        pretrained: Whether the published weights are loaded.
+        weights: A local copy of mobile_sam.pt, in place of the download.
+        halved_stride: Whether the stem halves the image once and not twice, which halves every stride.
+        last_stride: 1 as in MobileSAM, or 2 for a last map at stride 32.
+    """
 
     channels = (64, 128, 160, 320)
 
@@ -60,15 +69,14 @@ class MobileSAM(FrozenEncoder):
             in_chans=in_channels, features_only=True, pretrained_cfg={"input_size": (3, 224, 224)}
         )
         self.trunk.stages_3.downsample.conv2.conv.stride = (last_stride, last_stride)
-        first = 2 if halved_stride else 4
-        self.strides = (first, 2 * first, 4 * first, 4 * first * last_stride)
-        self.title = "MobileSAM" if pretrained else "random TinyViT-5M"
         if halved_stride:
             self.trunk.patch_embed.conv2.conv.stride = (1, 1)
+        first = 2 if halved_stride else 4
+        self.strides = (first, 2 * first, 4 * first, 4 * first * last_stride)
         if pretrained:
             path = find_weights("dhkim2810/MobileSAM", "mobile_sam.pt", weights)
             load_weights(self.trunk, _read(path), "patch_embed.conv1.conv.weight", path)
-        self.freeze()
+        self.freeze("MobileSAM", "TinyViT-5M", pretrained)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.trunk(images)

@@ -7,19 +7,28 @@ __all__ = ['SamViT']
 
 # %% ../../../nbs/api/models/encoders/sam_vit.ipynb #b8892ddd
 from math import ceil
-from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
 from timm.layers import resample_abs_pos_embed_nhwc
 from timm.models.vision_transformer_sam import VisionTransformerSAM, get_decomposed_rel_pos_bias
 from torch import Tensor
 from torch.nn import functional
 
-from ...errors import InputError
-from .frozen import FrozenEncoder, find_weights, load_weights
-from ..windows import from_windows, to_windows
+from ..backbones import evenly_spaced
+from bctd_nb.models.encoders.frozen import (
+    FrozenEncoder,
+    ResizedPositions,
+    find_weights,
+    load_weights,
+    read_tensors,
+)
+from ..layers import from_windows, to_windows
+
+
+def _window_side(side: int, largest: int) -> int:
+    "The side of the fewest equal windows, of at most `largest` tokens, that cover `side` tokens."
+    count = ceil(side / largest)
+    return ceil(side / count)
 
 
 def _middle(table: Tensor, side: int) -> Tensor:
@@ -31,48 +40,40 @@ def _middle(table: Tensor, side: int) -> Tensor:
 def _attend(attention: Any, tokens: Tensor, largest: int) -> Tensor:
     "SAM's attention over (B, H, W, C), within windows of at most `largest` tokens a side."
     grid = tokens.shape[1:3]
-    rows, columns = window = [ceil(side / ceil(side / largest)) for side in grid]
-    windows = to_windows(tokens, window)
-    query, key, value = (
-        attention.qkv(windows).unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
-    )
-    tables = _middle(attention.rel_pos_h, rows), _middle(attention.rel_pos_w, columns)
-    bias = get_decomposed_rel_pos_bias(query.flatten(0, 1), *tables, (rows, columns), (rows, columns))
+    window = _window_side(grid[0], largest), _window_side(grid[1], largest)
+    projected = attention.qkv(to_windows(tokens, window)).unflatten(-1, (3, attention.num_heads, -1))
+    query, key, value = projected.permute(2, 0, 3, 1, 4)  # each (windows, heads, tokens, channels)
+    by_row = _middle(attention.rel_pos_h, window[0])
+    by_column = _middle(attention.rel_pos_w, window[1])
+    bias = get_decomposed_rel_pos_bias(query.flatten(0, 1), by_row, by_column, window, window)
     mixed = functional.scaled_dot_product_attention(query, key, value, bias.unflatten(0, query.shape[:2]))
     return attention.proj(from_windows(mixed.transpose(1, 2).flatten(2), window, grid))
 
-# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #0d11a208
-_HUB_NAMES = {
-    "patch_embed.proj.": "patch_embed.projection.",
-    "blocks.": "layers.",
-    ".norm": ".layer_norm",
-    ".fc": ".lin",
-}
-
-
-def _read(path: Path, names: list[str]) -> dict[str, Tensor]:
-    "Only the named tensors, under timm's names."
-    stored = {name: f"vision_encoder.{name}" for name in names}
-    for ours, theirs in _HUB_NAMES.items():
-        stored = {name: key.replace(ours, theirs) for name, key in stored.items()}
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(key) for name, key in stored.items()}
-    except SafetensorError as error:
-        raise InputError(f"{path} is not SAM ViT-B's model.safetensors. Download it again.") from error
+# %% ../../../nbs/api/models/encoders/sam_vit.ipynb #421c4ae0
+def _hub_key(name: str) -> str:
+    "The published file's name for a tensor of timm's network."
+    name = name.replace("patch_embed.proj.", "patch_embed.projection.").replace("blocks.", "layers.")
+    name = name.replace(".norm", ".layer_norm").replace(".fc", ".lin")
+    return f"vision_encoder.{name}"
 
 
 class SamViT(FrozenEncoder):
-    "Four taps into the first `blocks` blocks of SAM ViT-B."
+    """Four maps (B, 768, H / 16, W / 16).
 
-    channels, strides = (768,) * 4, (16,) * 4
+    Args:
+        in_channels: The number of bands.
+        pretrained: Whether the published weights are loaded.
+        weights: A local copy of facebook/sam-vit-base's model.safetensors, in place of the download.
+        blocks: How many of the twelve blocks are run.
+    """
+
+    channels = (768,) * 4
+    strides = (16,) * 4
 
     def __init__(
         self, in_channels: int, pretrained: bool, weights: str | None = None, blocks: int = 12
     ) -> None:
         super().__init__()
-        if not 1 <= blocks <= 12:
-            raise InputError(f"SAM ViT-B has 12 blocks, so sam_blocks cannot be {blocks}.")
         self.trunk: Any = VisionTransformerSAM(
             in_chans=in_channels,
             depth=blocks,
@@ -81,31 +82,23 @@ class SamViT(FrozenEncoder):
             neck_chans=0,
         )
         del self.trunk.neck, self.trunk.head
-        self.taps = [ceil(blocks * quarter / 4) - 1 for quarter in range(1, 5)]
-        self.title = f"{'SAM' if pretrained else 'random'} ViT-B, {blocks} of 12 blocks"
+        self.taps = evenly_spaced(blocks)
+        self.positions = ResizedPositions(resample_abs_pos_embed_nhwc)
         if pretrained:
             path = find_weights("facebook/sam-vit-base", "model.safetensors", weights)
-            load_weights(
-                self.trunk, _read(path, list(self.trunk.state_dict())), "patch_embed.proj.weight", path
-            )
-        self.freeze()
-        self._positions: tuple[object, Tensor] = (None, torch.empty(0))
-
-    def positions(self, grid: list[int]) -> Tensor:
-        "The position embedding at this size. Resizing it is slow, so the last one is kept."
-        table = self.trunk.pos_embed
-        if self._positions[0] != (key := (grid, table.device, table._version)):
-            self._positions = key, resample_abs_pos_embed_nhwc(table, grid)
-        return self._positions[1]
+            keys = {name: _hub_key(name) for name in self.trunk.state_dict()}
+            load_weights(self.trunk, read_tensors(path, keys, "SAM ViT-B"), "patch_embed.proj.weight", path)
+        architecture = f"ViT-B, {blocks} of 12 blocks"
+        self.freeze(f"SAM {architecture}", architecture, pretrained)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         tokens = self.trunk.patch_embed(images)
-        tokens = tokens + self.positions(list(tokens.shape[1:3]))
-        outputs = []
+        grid = list(tokens.shape[1:3])
+        tokens = tokens + self.positions(self.trunk.pos_embed, grid)
+        maps = []
         for block in self.trunk.blocks:
-            tokens = tokens + _attend(
-                block.attn, block.norm1(tokens), block.window_size or max(tokens.shape[1:3])
-            )
+            largest = block.window_size or max(grid)  # a block without windows attends globally
+            tokens = tokens + _attend(block.attn, block.norm1(tokens), largest)
             tokens = tokens + block.mlp(block.norm2(tokens))
-            outputs.append(tokens.permute(0, 3, 1, 2))
-        return [outputs[tap] for tap in self.taps]
+            maps.append(tokens.permute(0, 3, 1, 2))
+        return [maps[tap] for tap in self.taps]
