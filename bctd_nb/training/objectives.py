@@ -23,6 +23,7 @@ from bctd_nb.training.original_losses import (
     seifnet_loss,
     swinsunet_loss,
 )
+from .separation import separating_loss
 
 Objective = Callable[[ChangeOutput, Batch], Tensor]
 
@@ -36,6 +37,7 @@ OBJECTIVES: dict[str, Objective] = {
     "cross_entropy_dice": lambda output, batch: _plain(output, batch) + dice(output.change, batch.change),
     "bctdnet": bctdnet_loss,
     "bctdnet_dice": lambda output, batch: bctdnet_loss(output, batch) + dice(output.change, batch.change),
+    "separating": separating_loss,
     "per_image_dice": lambda output, batch: (
         bctdnet_loss(output, batch) + dice(output.change, batch.change, (1, 2, 3))
     ),
