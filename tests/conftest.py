@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from bctd_nb import detect
+from bctd_nb.data.rasters import read_raster
 from bctd_nb.data.town import make_town
 
 # Tests run two at a time, and those that compare runs bit for bit need one order of summation.
@@ -31,3 +33,20 @@ def town():
 def in_empty_folder(tmp_path, monkeypatch):
     """No test sees the checkout's data or leaves work in it."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def files(town, tmp_path_factory):
+    """The town's earlier image, later image and true labels."""
+    return town.save(tmp_path_factory.mktemp("town"))
+
+
+@pytest.fixture(scope="session")
+def clean(files, tmp_path_factory):
+    """What `detect` makes of them. Every other form of the same pair is held to this."""
+    return detect(*files[:2], tmp_path_factory.mktemp("clean"), progress=False)
+
+
+@pytest.fixture(scope="session")
+def expected(clean):
+    return read_raster(clean.folder / "change.tif")[..., 0]

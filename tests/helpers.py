@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import time
@@ -5,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
+from rasterio.enums import ColorInterp
 from rasterio.warp import Resampling, calculate_default_transform, reproject
 
 from bctd_nb import detect
+from bctd_nb.cli import main
 from bctd_nb.data.rasters import read_raster, write_raster
 from bctd_nb.data.town import CRS, TRANSFORM
 
@@ -62,3 +65,27 @@ def kill_when(condition, *arguments):
     finally:
         process.kill()
         process.wait()
+
+
+def summary_of(out="out"):
+    return json.loads(Path(out, "summary.json").read_text(encoding="utf-8"))
+
+
+def tagged(path, *colours):
+    with rasterio.open(path, "r+") as raster:
+        raster.colorinterp = [ColorInterp[colour] for colour in colours]
+    return path
+
+
+def sensor(image):
+    """Twelve-bit data with every level in use, so that it cannot be taken for a widened picture."""
+    noise = np.random.default_rng(0).integers(7, size=image.shape)
+    return (300 + 7 * image.astype(int) + noise).astype(np.uint16)
+
+
+def refusal(capsys, *arguments):
+    """The one message with which the command line refuses these arguments."""
+    assert main(list(map(str, arguments))) == 1
+    message = capsys.readouterr().err
+    assert "Traceback" not in message
+    return message.splitlines()[-1]

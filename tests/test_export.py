@@ -17,12 +17,12 @@ from bctd_nb import create_model
 from bctd_nb.cli import main
 from bctd_nb.errors import InputError
 from bctd_nb.files import content_hash
-from bctd_nb.models.base import change_probabilities
 from bctd_nb.inference.engines import load_engine
-from bctd_nb.training import export
+from bctd_nb.inference.onnx_engine import OnnxEngine
+from bctd_nb.models.base import change_probabilities
 from bctd_nb.models.cards import read_card, weights_path
 from bctd_nb.models.checkpoints import save_model
-from bctd_nb.inference.onnx_engine import OnnxEngine
+from bctd_nb.training import export
 
 SHIPPED_GRAPH = weights_path().with_suffix(".onnx")
 

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from bctd_nb import create_model, list_models, load_model
-from bctd_nb.data.sampling.crops import collate
 from bctd_nb.data.pairs import reverse
+from bctd_nb.data.sampling.crops import collate
 from bctd_nb.data.town import make_town
 from bctd_nb.errors import InputError
-from bctd_nb.models.base import change_probabilities, decide
-from bctd_nb.models.cost import count_macs
 from bctd_nb.inference.folding import fold_normalisation
+from bctd_nb.models.base import change_probabilities, decide
+from bctd_nb.models.checkpoints import save_model
+from bctd_nb.models.cost import count_macs
 from bctd_nb.models.registry import model_entry
 from bctd_nb.settings import load_settings
-from bctd_nb.models.checkpoints import save_model
 from bctd_nb.training.metrics import count_pixels, ratios
 from bctd_nb.training.objectives import objective
 from bctd_nb.training.recipe import Recipe

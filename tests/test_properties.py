@@ -7,12 +7,12 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from sklearn.metrics import f1_score
 
-from bctd_nb.data.sampling.augment import Augmentation, augment
 from bctd_nb.data.geo.grids import PICTURE, Grid
+from bctd_nb.data.geo.tracing import Tracer
 from bctd_nb.data.labels import decode_typed
 from bctd_nb.data.pairs import Pair, colour_change, implied_footprints, reverse
+from bctd_nb.data.sampling.augment import Augmentation, augment
 from bctd_nb.data.splits import deal
-from bctd_nb.data.geo.tracing import Tracer
 from bctd_nb.experiments.records import decode_masks, encode_masks
 from bctd_nb.training.metrics import count_pixels, scores
 

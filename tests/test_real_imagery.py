@@ -13,9 +13,9 @@ from helpers import disagreement, geotiff, labels_of
 from bctd_nb import detect
 from bctd_nb.data.bands import BAND_SETS
 from bctd_nb.data.catalogue import open_dataset
+from bctd_nb.data.datasets.xbd import read_buildings, xbd_scenes
 from bctd_nb.data.geo.grids import apply
 from bctd_nb.data.geo.imagery import open_imagery
-from bctd_nb.data.datasets.xbd import read_buildings, xbd_scenes
 from bctd_nb.data.prepare import prepare
 from bctd_nb.data.rasters import read_raster
 from bctd_nb.data.town import CRS, TRANSFORM

@@ -19,11 +19,11 @@ from bctd_nb.experiments.records import decode_masks, load_records
 from bctd_nb.experiments.runs import train_run
 from bctd_nb.experiments.specs import RunSpec
 from bctd_nb.training import objectives
-from bctd_nb.training.tile_counts import count_tiles
 from bctd_nb.training.fit import fit
 from bctd_nb.training.metrics import count_pixels, scores
 from bctd_nb.training.module import ChangeModule, training_crops
-from bctd_nb.training.recipe import Recipe, Recipe
+from bctd_nb.training.recipe import Recipe
+from bctd_nb.training.tile_counts import count_tiles
 
 SHORT = Recipe(epochs=2, steps=2, crop=64, batch_size=4)
 

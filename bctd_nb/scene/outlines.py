@@ -38,7 +38,11 @@ def _squared(outlines: np.ndarray, grid: Grid, job: Job) -> np.ndarray:
     squared = apply(~to_metres, square_outlines(apply(to_metres, outlines), pixel))
     ground = apply(~grid.transform, scene.ground)
     shapely.prepare(ground)
-    return np.where(shapely.covers(ground, squared), squared, outlines)
+    beyond = np.flatnonzero(~shapely.covers(ground, squared))
+    clipped = shapely.intersection(squared[beyond], ground)
+    whole = (shapely.get_type_id(clipped) == shapely.GeometryType.POLYGON) & ~shapely.is_empty(clipped)
+    squared[beyond] = np.where(whole, clipped, outlines[beyond])
+    return squared
 
 # %% ../../nbs/api/scene/outlines.ipynb #98a4393f
 def outline_frame(

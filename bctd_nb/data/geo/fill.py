@@ -64,7 +64,7 @@ def flat_cells(image: np.ndarray, seen: np.ndarray, side: int) -> np.ndarray:
     found = np.isclose(lowest, highest, rtol=1e-5, atol=0).all(-1)
     if image.dtype == np.uint8:
         found |= (lowest >= 255 - TOLERANCE).all(-1)
-    if image.dtype == np.uint8 or (image.max(initial=0) > 255):  # and not reflectance from 0 to 1
+    if image.dtype.kind != "f":  # in floats, all of the ground may lie between 0 and 1
         found |= (highest <= TOLERANCE).all(-1)
     flat[flat] = found
     return flat
@@ -87,7 +87,9 @@ class Fill:
         rim = image[cells == 1].astype(np.float32)
         found = cells == 2
         for colour in self.colours:
-            tolerance = TOLERANCE if image.dtype == np.uint8 or rim.max(initial=0) > 255 else 1e-4
+            # Ground can be close to any other colour, so only black and white get room for noise.
+            noisy = image.dtype.kind != "f" and (colour.max() <= TOLERANCE or colour.min() >= 255 - TOLERANCE)
+            tolerance = TOLERANCE if noisy else 1e-5 * np.abs(colour)
             found[cells == 1] |= (np.abs(rim - colour) <= tolerance).all(-1)
         # A shadow or a roof in the rim is not joined to the fill. Growing it takes in JPEG's ringing.
         numbers, count = ndimage.label(found)

@@ -6,6 +6,7 @@
 __all__ = ['Walls', 'square_outlines']
 
 # %% ../../../nbs/api/data/geo/squaring.ipynb #7b2318e8
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -47,49 +48,61 @@ def _merged(walls: Walls) -> Walls:
 
 
 def _without_short_walls(walls: Walls, shortest: float) -> Walls:
-    "Drop the shortest wall of each ring and join its neighbours, until only real walls or a rectangle are left."
+    "Drop one wall of each ring at a time, until only walls of at least `shortest` or a rectangle are left."
+    finished = [Walls(*(part[:0] for part in walls))]
     while len(walls.ring):
         previous, following = _neighbours(walls.ring)
-        reach = np.abs(walls.position[following] - walls.position[previous])
-        short = np.flatnonzero((reach < shortest) & (np.bincount(walls.ring)[walls.ring] > 4))
-        if not len(short):
-            break
-        short = short[np.lexsort((reach[short], walls.ring[short]))]
-        dropped = short[np.unique(walls.ring[short], return_index=True)[1]]
-        walls = _merged(Walls(*(np.delete(part, dropped) for part in walls)))
-    return walls
+        length = np.abs(walls.position[following] - walls.position[previous]) + 1e-9
+        walls = walls._replace(length=length)
+        short = np.flatnonzero((length < shortest) & (np.bincount(walls.ring)[walls.ring] > 4))
+        # Removing a step moves the walls on both sides of it. This is their squared error.
+        error = (length**2 * length[previous] * length[following] / (length[previous] + length[following]))[
+            short
+        ]
+        short = short[np.lexsort((error, walls.ring[short]))]
+        rings, cheapest = np.unique(walls.ring[short], return_index=True)
+        going_on = np.isin(walls.ring, rings)
+        finished.append(Walls(*(part[~going_on] for part in walls)))
+        going_on[short[cheapest]] = False
+        walls = _merged(Walls(*(part[going_on] for part in walls)))
+    joined = Walls(*map(np.concatenate, zip(*finished, strict=True)))
+    order = np.argsort(joined.ring, kind="stable")
+    return Walls(*(part[order] for part in joined))
 
 # %% ../../../nbs/api/data/geo/squaring.ipynb #dbee68b1
-def _rectilinear(outlines: np.ndarray, shortest: float) -> tuple[np.ndarray, np.ndarray]:
-    "A rectilinear polygon for each outline, or None, and how square the outline was, from 0 to 1."
-    rings, owner = shapely.get_rings(outlines, return_index=True)
+def _staircases(rings: np.ndarray, headings: np.ndarray) -> Walls:
+    "Each edge of the rings as three walls: half of its run, its rise, and the other half."
     coordinates, ring = shapely.get_coordinates(rings, return_index=True)
-    points = coordinates @ np.array([1, 1j])
-    edge = np.flatnonzero((ring[1:] == ring[:-1]) & (points[1:] != points[:-1]))
-    steps, middles, ring = points[edge + 1] - points[edge], (points[edge + 1] + points[edge]) / 2, ring[edge]
-    votes = steps**4 / np.abs(steps) ** 2  # long edges count most
-    total = np.bincount(owner[ring], votes.real, len(outlines)) + 1j * np.bincount(
-        owner[ring], votes.imag, len(outlines)
+    points = coordinates @ np.array([1, 1j]) / headings[ring]
+    edge = np.flatnonzero(ring[1:] == ring[:-1])
+    along = np.abs((points[edge + 1] - points[edge]).real) >= np.abs((points[edge + 1] - points[edge]).imag)
+    # With the axes of steep edges exchanged, every edge runs along the real one.
+    start, end = (np.where(along, ends, 1j * ends.conj()) for ends in (points[edge], points[edge + 1]))
+    run, rise = np.abs((end - start).real), np.abs((end - start).imag)
+    positions = np.column_stack([start.imag, (start.real + end.real) / 2, end.imag])
+    lengths = np.column_stack([run / 2, rise, run / 2]) + 1e-9
+    return Walls(
+        ring[edge].repeat(3),
+        np.column_stack([along, ~along, along]).ravel(),
+        positions.ravel(),
+        lengths.ravel(),
     )
-    squareness = np.abs(total) / np.bincount(owner[ring], np.abs(votes), len(outlines))
-    heading = np.exp(1j * np.angle(total) / 4)
 
-    steps, middles = steps / heading[owner[ring]], middles / heading[owner[ring]]
-    along = np.abs(steps.real) >= np.abs(steps.imag)
-    edges = Walls(
-        ring,
-        along,
-        np.where(along, middles.imag, middles.real),
-        np.abs(np.where(along, steps.real, steps.imag)),
-    )
-    walls = _without_short_walls(_merged(edges), shortest)
+
+def _rectilinear(outlines: np.ndarray, shortest: float) -> np.ndarray:
+    "A polygon with only right angles for each outline, or None."
+    envelopes = shapely.get_exterior_ring(shapely.oriented_envelope(outlines))
+    sides = np.subtract(*(shapely.get_coordinates(shapely.get_point(envelopes, corner)) for corner in (1, 0)))
+    rings, owner = shapely.get_rings(outlines, return_index=True)
+    headings = np.exp(1j * np.arctan2(sides[:, 1], sides[:, 0]))[owner]
+    walls = _without_short_walls(_merged(_staircases(rings, headings)), shortest)
 
     is_shell = np.append(True, owner[1:] != owner[:-1])
     whole = np.bincount(walls.ring, minlength=len(rings)) >= 4
     whole &= whole[is_shell][owner]  # a hole needs its shell
     crossing = walls.position[_neighbours(walls.ring)[1]]
     corners = np.where(walls.along, crossing + 1j * walls.position, walls.position + 1j * crossing)
-    corners = (corners * heading[owner[walls.ring]])[whole[walls.ring]]
+    corners = (corners * headings[walls.ring])[whole[walls.ring]]
     squared = np.full(len(outlines), None)
     if len(corners):
         numbers = np.unique(walls.ring[whole[walls.ring]], return_inverse=True)[1]
@@ -98,9 +111,25 @@ def _rectilinear(outlines: np.ndarray, shortest: float) -> tuple[np.ndarray, np.
             indices=owner[whole],
             out=squared,
         )
-    return squared, squareness
+    return squared
 
-# %% ../../../nbs/api/data/geo/squaring.ipynb #8a601da8
+# %% ../../../nbs/api/data/geo/squaring.ipynb #631c649d
+def _kept_apart(squared: np.ndarray, outlines: np.ndarray, pixel: float) -> np.ndarray:
+    result = squared.copy()
+    for attempt in count():
+        first, second = shapely.STRtree(result).query(result, "intersects")
+        clashing = np.array(
+            [index for index in np.unique(first[first != second]) if result[index] is not outlines[index]],
+            int,
+        )
+        if not len(clashing):
+            break
+        shrunk = shapely.buffer(result[clashing], -0.4 * pixel, join_style="mitre")
+        usable = (shapely.get_type_id(shrunk) == shapely.GeometryType.POLYGON) & ~shapely.is_empty(shrunk)
+        result[clashing] = np.where(usable & (attempt < 3), shrunk, outlines[clashing])
+    return result
+
+
 def square_outlines(outlines: np.ndarray, pixel: float) -> np.ndarray:
     """Square the outlines that are square, and leave the others.
 
@@ -110,20 +139,15 @@ def square_outlines(outlines: np.ndarray, pixel: float) -> np.ndarray:
     """
     if not len(outlines):
         return outlines
-    squared, squareness = _rectilinear(outlines, shortest=2.5 * pixel)
+    batches = np.array_split(outlines, 1 + len(outlines) // 5000)
+    squared = np.concatenate([_rectilinear(batch, shortest=3 * pixel) for batch in batches])
     usable = np.flatnonzero(shapely.is_valid(squared))
-    shared = shapely.area(shapely.intersection(squared[usable], outlines[usable]))
-    differing = shapely.area(squared[usable]) + shapely.area(outlines[usable]) - 2 * shared
-    stray = (
-        differing / shapely.length(outlines[usable]) / pixel
-    )  # how far the boundary moved on average, in pixels
-    good = usable[stray < np.where(squareness[usable] > 0.25, 1.0, 0.6)]
+    new, old = squared[usable], outlines[usable]
+    differing = shapely.area(new) + shapely.area(old) - 2 * shapely.area(shapely.intersection(new, old))
+    stray = differing / shapely.length(old) / pixel  # how far the boundary moved on average, in pixels
+    staircase = (shapely.length(new) > 1.17 * shapely.length(old)) & (shapely.get_num_coordinates(new) > 17)
+    is_round = shapely.area(old) > 0.85 * np.pi * shapely.minimum_bounding_radius(old) ** 2
+    good = usable[(stray < 1.1) & ~staircase & ~is_round]
     result = outlines.copy()
     result[good] = squared[good]
-    # Squaring can push a corner into a neighbour. Both then go back to their traced outlines, which are apart.
-    while True:
-        first, second = shapely.STRtree(result).query(result, "intersects")
-        clashing = np.unique(first[first != second])
-        if all(result[index] is outlines[index] for index in clashing):
-            return result
-        result[clashing] = outlines[clashing]
+    return _kept_apart(result, outlines, pixel)

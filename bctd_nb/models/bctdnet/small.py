@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...errors import InputError
+from ..backbones import Backbone, backbone_pyramid, backbone_title
 from ..base import ChangeNetwork, ChangeOutput
 from .network import attribute_logits
-from ..layers import backbone_pyramid, backbone_title, conv_block, resize, resnet18, resnet_title
+from ..layers import conv_block, resize, resnet18, resnet_title
 
 WIDTHS = (32, 48, 64, 96)  # at strides 4 to 32
 PRIOR = -4.0
@@ -129,7 +130,7 @@ class SmallBCTDNet(ChangeNetwork):
         zoom: Annotated[int, Field(ge=1, le=8)] = 1,
         flips: bool = False,
         coarse_stem: bool = False,
-        backbone: str | None = None,
+        backbone: Backbone | None = None,
         context: Annotated[int, Field(ge=0, le=8)] = 2,
         subtraction: bool = False,
     ) -> None:
