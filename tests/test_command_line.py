@@ -20,7 +20,7 @@ def test_help_imports_no_torch():
 def test_the_manual_lists_every_command(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
-    listed = re.findall(r"^    (\w+)", capsys.readouterr().out, re.MULTILINE)
+    listed = re.findall(r"^  (\w+):", capsys.readouterr().out, re.MULTILINE)
     manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
     assert "export" in listed and re.findall(r"^\| `bctd (\w+)", manual, re.MULTILINE) == listed
 
@@ -37,7 +37,7 @@ def test_the_demo_detects_and_draws_the_tables(capsys):
     [
         ("train nowhere --out model.safetensors", "nowhere is not a folder"),
         ("train synthetic --out model.safetensors --model snunt", "Did you mean 'snunet'?"),
-        ("train synthetic --out model.safetensors --recipe epochs=0", "above zero"),
+        ("train synthetic --out model.safetensors --recipe epochs=0", "greater than 0"),
         ("train synthetic --out model.safetensors --init --bands nir", "Unknown band"),
         ("evaluate nowhere truth.tif", "nowhere"),
         ("export nowhere.safetensors --out model.onnx", "no such weights file"),

@@ -1,4 +1,4 @@
-"""Exported graphs, and the engines that `detect` chooses between."""
+"""Exported ONNX models, and the engines that `detect` chooses between."""
 
 import os
 import subprocess
@@ -9,20 +9,21 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import disagreement, geotiff, labels_of
+from helpers import disagreement, geotiff, labels_of, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bctd_nb import create_model
+from bctd_nb import create_model, evaluate
 from bctd_nb.cli import main
 from bctd_nb.errors import InputError
 from bctd_nb.files import content_hash
+from bctd_nb.inference import export
 from bctd_nb.inference.engines import load_engine
 from bctd_nb.inference.onnx_engine import OnnxEngine
 from bctd_nb.models.base import change_probabilities
 from bctd_nb.models.cards import read_card, weights_path
 from bctd_nb.models.checkpoints import save_model
-from bctd_nb.training import export
+from bctd_nb.training.devices import best_device
 
 SHIPPED_GRAPH = weights_path().with_suffix(".onnx")
 
@@ -57,16 +58,48 @@ def test_an_8_bit_graph_detects_what_its_checkpoint_does(town):
 
 
 def test_a_graph_that_strays_is_not_written(monkeypatch):
-    monkeypatch.setattr(export, "trace", lambda *_: onnx.load(SHIPPED_GRAPH))
+    monkeypatch.setattr(export, "trace", lambda *_, **__: onnx.load(SHIPPED_GRAPH))
     model = create_model("bctdnet_s", task="type")
     model.head[2].weight.data += 1
     save_model(model, Path("other.safetensors"))
     Path("other.onnx").write_text("an earlier export")
     with pytest.raises(InputError, match="off PyTorch's answers"):
-        export.export_onnx("other.safetensors", "other.onnx")
+        export.export_onnx("other.safetensors", "other.onnx", overwrite=True)
     assert Path("other.onnx").read_text() == "an earlier export"
-    with pytest.raises(InputError, match="not an ONNX graph"):
+    with pytest.raises(InputError, match="not an ONNX model"):
         load_engine(Path("other.onnx"))
+
+
+def test_a_damaged_card_is_one_message(files, capsys):
+    model = onnx.load(SHIPPED_GRAPH)
+    for entry in model.metadata_props:
+        entry.value = entry.value[: len(entry.value) // 2]
+    onnx.save(model, "damaged.onnx")
+    assert "damaged.onnx" in refusal(
+        capsys, "detect", *files[:2], "--out", "out", "--weights", "damaged.onnx"
+    )
+
+
+def test_an_onnx_model_can_be_scored_on_a_dataset():
+    exact, rounded = (evaluate(weights, "synthetic")["f1"].iloc[0] for weights in ("shipped", SHIPPED_GRAPH))
+    assert exact > 50 and rounded == pytest.approx(exact, abs=2)
+
+
+def test_a_gpu_that_pytorch_cannot_use_gives_way_to_the_cpu(files, expected, monkeypatch):
+    ones = torch.ones
+
+    def too_old(*size, device=None, **options):
+        if device == "cuda":
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        return ones(*size, device=device, **options)
+
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", too_old)
+    best_device.cache_clear()
+    with pytest.warns(UserWarning, match="cannot use the cuda device, so the CPU is used"):
+        assert np.array_equal(labels_of(*files[:2]), expected)
+    best_device.cache_clear()
 
 
 def test_the_shipped_graph_is_of_the_shipped_checkpoint(graph):

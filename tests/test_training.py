@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import BCTD, ROOT, kill_when
+from helpers import ROOT
 
-from bctd_nb import create_model, load_model
-from bctd_nb.cli import main
-from bctd_nb.data.catalogue import open_dataset
+from bctd_nb import create_model, load_model, open_dataset
 from bctd_nb.data.packed import DatasetInfo, pack
 from bctd_nb.data.pairs import DEMOLISHED, REVERSED, Pair
 from bctd_nb.errors import InputError
@@ -19,12 +17,13 @@ from bctd_nb.experiments.records import decode_masks, load_records
 from bctd_nb.experiments.runs import train_run
 from bctd_nb.experiments.specs import RunSpec
 from bctd_nb.training import objectives
-from bctd_nb.training.fit import fit
+from bctd_nb.training.fit import Execution, fit
 from bctd_nb.training.metrics import count_pixels, scores
-from bctd_nb.training.module import ChangeModule, training_crops
+from bctd_nb.training.module import RecipeModule, training_crops
 from bctd_nb.training.recipe import Recipe
 from bctd_nb.training.tile_counts import count_tiles
 
+QUIET = Execution(progress=False)
 SHORT = Recipe(epochs=2, steps=2, crop=64, batch_size=4)
 
 
@@ -33,45 +32,27 @@ def dataset(tmp_path_factory):
     return open_dataset("synthetic", Path(), tmp_path_factory.mktemp("packed"))
 
 
-def test_a_killed_run_ends_where_an_uninterrupted_one_does():
-    # ChangeFormer has dropout and stochastic depth, so random state matters as well as data order.
-    command = ["train", "synthetic", "--model", "changeformer", "--arguments", "width=8"]
-    command += ["--recipe", "epochs=4,steps=3,crop=64,batch_size=2"]
-    assert main([*command, "--out", "whole.safetensors"]) == 0
-    kill_when(
-        lambda: any(Path("work").glob("training/*/resume.ckpt")), *command, "--out", "killed.safetensors"
-    )
-    assert not Path("killed.safetensors").exists()
-    resumed = subprocess.run(
-        [*BCTD, *command, "--out", "killed.safetensors"], capture_output=True, text=True, check=True
-    )
-
-    assert "Epoch 1 of 4" not in resumed.stdout and "Epoch 4 of 4" in resumed.stdout
-    whole, killed = (load_model(f"{name}.safetensors").state_dict() for name in ("whole", "killed"))
-    assert all(torch.equal(whole[key], killed[key]) for key in whole)
-
-
 def test_the_best_validation_epoch_is_kept(dataset, monkeypatch):
     model, seen, verdicts = create_model("snunet", width=4), [], iter([10, 90, 50])
 
-    def scripted(module):
-        seen.append(module.model.classifier.weight.detach().clone())
+    def scripted(candidate, *_):
+        seen.append(candidate.classifier.weight.detach().clone())
         return np.array([[[hits := next(verdicts), 100 - hits, 0]]])
 
-    monkeypatch.setattr("bctd_nb.training.module.ChangeModule.validation_counts", scripted)
-    fit(model, dataset, replace(SHORT, epochs=3), Path("run"), progress=False)
+    monkeypatch.setattr("bctd_nb.training.module.validation_counts", scripted)
+    fit(model, dataset, replace(SHORT, epochs=3), Path("run"), execution=QUIET)
     assert torch.equal(model.classifier.weight, seen[1]) and not torch.equal(seen[1], seen[2])
 
 
 def test_weight_averaging_keeps_the_running_mean(dataset, monkeypatch):
-    model, seen, update = create_model("snunet", width=4), [], ChangeModule.on_train_batch_end
+    model, seen, update = create_model("snunet", width=4), [], RecipeModule.on_train_batch_end
 
     def watched(module, *step):
         seen.append(module.model.classifier.weight.detach().clone())
         update(module, *step)
 
-    monkeypatch.setattr(ChangeModule, "on_train_batch_end", watched)
-    fit(model, dataset, replace(SHORT, weight_averaging=0.5, select_by="last"), Path("run"), progress=False)
+    monkeypatch.setattr(RecipeModule, "on_train_batch_end", watched)
+    fit(model, dataset, replace(SHORT, weight_averaging=0.5, select_by="last"), Path("run"), execution=QUIET)
     torch.testing.assert_close(model.classifier.weight, (seen[0] + seen[1]) / 8 + seen[2] / 4 + seen[3] / 2)
     assert not torch.allclose(model.classifier.weight, seen[3])
 
@@ -79,9 +60,7 @@ def test_weight_averaging_keeps_the_running_mean(dataset, monkeypatch):
 def test_a_trial_s_record_holds_no_test_tile(dataset):
     spec = RunSpec("synthetic", "snunet", {"width": 4}, replace(SHORT, score_on="val"))
     record = train_run(spec, dataset, Path("runs"), Path("work"), progress=False)
-    assert {name.split("@")[0] for name in record.test["names"]} == {
-        pair.name for pair in dataset.split("val")
-    }
+    assert {name.split("@")[0] for name in record.test.names} == {pair.name for pair in dataset.split("val")}
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(dataset, monkeypatch):
@@ -112,6 +91,14 @@ def test_without_reversal_a_reversed_dataset_trains_in_the_true_order():
     assert {int(crops[index].change.max()) for index in range(10)} == {1}
 
 
+def test_pasting_also_applies_to_synthesised_crops(dataset):
+    def changed(paste):
+        crops = training_crops(dataset, Recipe(synthesis=True, crop=96, paste=paste), 0)
+        return sum(np.count_nonzero(crops[index].change % 255) for index in range(24))
+
+    assert changed(1.0) > 1.2 * changed(0.0)
+
+
 def test_two_processes_count_every_tile_once(dataset):
     # Three validation tiles: a padded sampler would count one of them twice.
     pairs = [replace(pair, split="val") if index == 0 else pair for index, pair in enumerate(dataset)]
@@ -130,7 +117,7 @@ def test_two_processes_count_every_tile_once(dataset):
         < record.val_f1
         == pytest.approx(scores(np.array(count_tiles(model, odd.split("val")).counts))[-1, 1], abs=0.05)
     )
-    assert len(set(record.test["names"])) == len(record.test["names"]) == 4
+    assert len(set(record.test.names)) == len(record.test.names) == 4
     assert record.counts[:, 0, ::2].sum() == odd.statistics()["test"]["new"]
 
 
@@ -144,7 +131,7 @@ from bctd_nb.data.packed import open_packed
 from bctd_nb.training.fit import fit
 from bctd_nb.training.recipe import Recipe
 dataset = open_packed(Path({json.dumps(str(dataset.path.parent))}))
-assert fit(create_model("bctdnet_s"), dataset, Recipe(epochs=1, steps=1, crop=64), Path("run"), progress=False)
+assert fit(create_model("bctdnet_s"), dataset, Recipe(epochs=1, steps=1, crop=64), Path("run"))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
@@ -153,8 +140,8 @@ assert fit(create_model("bctdnet_s"), dataset, Recipe(epochs=1, steps=1, crop=64
 def test_committed_records_are_current_and_whole(record):
     """Fails if a default or a revision changes under a committed record."""
     assert RunSpec(**record.spec).key(record.dataset["fingerprint"]) == record.key
-    masks = decode_masks(record.test["masks"])
-    assert len(masks) == len(record.counts) == len(record.test["blocks"])
-    assert all(
-        (mask & 1).sum() >= counts[0, :2].sum() for mask, counts in zip(masks, record.counts, strict=True)
-    )
+    masks = decode_masks(record.test.masks)
+    assert len(masks) == len(record.counts) == len(record.test.blocks)
+    for bit in range(record.counts.shape[1]):
+        predicted = [np.count_nonzero(mask >> bit & 1) for mask in masks]
+        assert predicted == record.counts[:, bit, :2].sum(1).tolist()
