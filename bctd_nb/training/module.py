@@ -66,7 +66,9 @@ def training_crops(dataset: PackedDataset, recipe: Recipe, seed: int, epoch: int
     side = recipe.crop or dataset.info.tile
     plan = (dataset.split("train"), side, recipe.change_bias, recipe.augmentation, seed)
     if recipe.synthesis:
-        return SynthesisedCrops(*plan, ponds=epoch >= recipe.epochs - recipe.pond_epochs)
+        return SynthesisedCrops(
+            *plan, ponds=epoch >= recipe.epochs - recipe.pond_epochs, shares=recipe.shares
+        )
     return TrainingCrops(*plan)
 
 

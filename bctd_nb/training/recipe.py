@@ -47,6 +47,7 @@ class Recipe:
     synthesis: bool = False  # invent changes from footprints
     pond_epochs: NonNegativeInt = 0  # with synthesis, the last so many epochs also draw ponds
 
+    shares: tuple[tuple[str, NonNegativeFloat], ...] = ()  # with synthesis, how often each source is drawn
     turns: bool = True  # this and the rest are the fields of `Augmentation`
     reversal: bool | Literal["as_stored"] = True
     colour: Share = 0.2

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['split_at', 'still', 'read_image', 'resized_mask', 'whu_aerial', 'shenzhen', 'dubai', 'accra', 'sweden', 'burn_apart',
-           'drone_surveys']
+           'drone_surveys', 'banepa']
 
 # %% ../../../nbs/api/data/datasets/footprint_sets.ipynb #af88e8a8
 import re
@@ -59,9 +59,7 @@ def _numbers(path: Path) -> list[int]:
 def whu_aerial(folder: Path) -> Iterator[Pair]:
     for position, path in enumerate(list_rasters(folder / "image")):
         image = read_image(path, 0.6875)
-        yield still(
-            f"whu/{path.stem}", image, _read_mask(folder / "label_255" / path.name, image), split_at(position)
-        )
+        yield still(path.stem, image, _read_mask(folder / "label_255" / path.name, image), split_at(position))
 
 
 def shenzhen(folder: Path) -> Iterator[Pair]:
@@ -72,7 +70,7 @@ def shenzhen(folder: Path) -> Iterator[Pair]:
     for path, square in places.items():
         image = read_image(path, 1)
         built = _read_mask(folder / "labels_building_roofs" / path.name, image)
-        yield still(f"shenzhen/{path.stem}", image, built, split_at(squares.index(square)))
+        yield still(path.stem, image, built, split_at(squares.index(square)))
 
 
 def dubai(folder: Path) -> Iterator[Pair]:
@@ -83,7 +81,7 @@ def dubai(folder: Path) -> Iterator[Pair]:
         numbers, _ = ndimage.label(built)
         built[(np.bincount(numbers.ravel()) > 8000)[numbers] & (numbers > 0)] = UNKNOWN
         split = {3: "val", 7: "test", 8: "test"}.get(_numbers(path)[-1], "train")
-        yield still(f"dubai/{path.parents[1].name} {path.stem}", image, built, split)
+        yield still(f"{path.parents[1].name} {path.stem}", image, built, split)
 
 # %% ../../../nbs/api/data/datasets/footprint_sets.ipynb #54529715
 def _mosaic(tiles: dict[tuple[int, int], np.ndarray], missing: int) -> np.ndarray:
@@ -117,7 +115,7 @@ def accra(folder: Path) -> Iterator[Pair]:
             built = _read_mask(path.with_name(path.name.replace("_i.", "_mask.")), image)
             masks[y // 1024, x // 1024] = np.where(image.max(-1) < 8, UNKNOWN, built)
     bands = {0.3: "train", 0.36: "val", 0.5: "test", 1.0: "train"}
-    yield from _in_bands("accra/scene", _mosaic(images, 0), _mosaic(masks, UNKNOWN), bands)
+    yield from _in_bands("scene", _mosaic(images, 0), _mosaic(masks, UNKNOWN), bands)
 
 
 def sweden(folder: Path) -> Iterator[Pair]:
@@ -127,7 +125,7 @@ def sweden(folder: Path) -> Iterator[Pair]:
         images[row, column] = image = read_image(path, 0.3125)
         masks[row, column] = _read_mask(folder / "training_label_data" / path.name, image)
     bands = {7 / 17: "train", 9 / 17: "val", 12 / 17: "test", 1.0: "train"}
-    yield from _in_bands("sweden/scene", _mosaic(images, 0), _mosaic(masks, UNKNOWN), bands)
+    yield from _in_bands("scene", _mosaic(images, 0), _mosaic(masks, UNKNOWN), bands)
 
 # %% ../../../nbs/api/data/datasets/footprint_sets.ipynb #23f85189
 def burn_apart(outlines: Sequence[shapely.Geometry], shape: tuple[int, ...], transform: Affine) -> np.ndarray:
@@ -160,18 +158,14 @@ def _survey(
         yield f"{name}-{number}", image[area], built[area]
 
 
-def drone_surveys(root: Path) -> Iterator[Pair]:
-    folder = root / "openaerialmap"
-    for survey, source, split in [
-        (1, "surveys", "train"),
-        (5, "surveys", "train"),
-        (2, "surveys", "test"),
-        (4, "philippines", "test"),
-    ]:
+def drone_surveys(folder: Path, splits: dict[int, str]) -> Iterator[Pair]:
+    "The surveys whose numbers are the keys of `splits`, each whole in its split."
+    for survey, split in splits.items():
         paths = sorted(folder.glob(f"data/{survey}/OAM-*-21.png"))
-        for parts in _survey(f"{source}/{survey}", paths, [folder / f"data/{survey}/labels.geojson"], 42):
+        for parts in _survey(str(survey), paths, [folder / f"data/{survey}/labels.geojson"], 42):
             yield still(*parts, split)
-    for parts in _survey(
-        "banepa/town", sorted(root.glob("banepa/oam/*.tif")), list(root.glob("banepa/osm/*.geojson")), 136
-    ):
+
+
+def banepa(folder: Path) -> Iterator[Pair]:
+    for parts in _survey("town", sorted(folder.glob("oam/*.tif")), list(folder.glob("osm/*.geojson")), 136):
         yield still(*parts, "test")
