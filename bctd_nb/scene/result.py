@@ -9,8 +9,10 @@ __all__ = ['Detection']
 import html
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import relpath
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import geopandas
 import numpy as np
@@ -87,6 +89,16 @@ class Detection:
             else self.summary["counts"]
         )
         return _sheet(panels, [labels[date] for date in shown], list(dict.fromkeys(types)))
+
+    @property
+    def links(self) -> Any:
+        "Links to the files of this result, for a notebook to show."
+        from IPython.display import HTML  # only here, so that the command line starts without it
+
+        folder = Path(relpath(self.folder))
+        names = sorted(path.name for path in self.folder.glob("[!.]*.*"))
+        anchors = [f'<a href="{quote((folder / name).as_posix())}">{html.escape(name)}</a>' for name in names]
+        return HTML(f"In <code>{html.escape(str(folder))}</code>: {', '.join(anchors)}")
 
     def __repr__(self) -> str:
         counts, areas = self.summary["counts"], self.summary["areas_m2"]
