@@ -368,12 +368,16 @@ def reproduce(
 
 @app.command(sort_key=10)
 def bench(
-    *, jobs: Annotated[list[str] | None, Parameter(name="--job")] = None, side: int | None = None
+    *,
+    jobs: Annotated[list[str] | None, Parameter(name="--job")] = None,
+    side: int | None = None,
+    imagery: str | None = None,
 ) -> object:
     """Time each job beside its baseline.
 
     Args:
-        jobs: forward, scene, training or others. May be repeated (default: all).
+        jobs: forward, scene, products, training or others. May be repeated (default: all).
+        imagery: A dataset whose pairs are laid side by side as the scene (default: the synthetic town).
         side: Of the scene, in pixels (default: 8192).
     """
     return _call("commands.bench.jobs:bench", **locals())

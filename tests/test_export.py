@@ -1,6 +1,7 @@
 """Exported ONNX models, and the engines that `detect` chooses between."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import disagreement, geotiff, labels_of, refusal
+from helpers import disagreement, geotiff, labels_of, refusal, summary_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -52,7 +53,8 @@ def test_a_float_graph_gives_pytorch_s_answers_at_any_size():
 def test_an_8_bit_graph_detects_what_its_checkpoint_does(town):
     assert main(["export", "shipped", "--out", "small.onnx", "--int8", "synthetic"]) == 0
     before, after, _ = town.save(Path("town"))
-    exact = labels_of(before, after, weights="shipped")
+    exact = labels_of(before, after, weights=shutil.copy(weights_path(), "."))
+    assert summary_of()["weights"]["engine"].startswith("PyTorch")
     for weights in ("small.onnx", SHIPPED_GRAPH):
         assert disagreement(labels_of(before, after, weights=weights), exact) < 0.05
 
@@ -68,6 +70,13 @@ def test_a_graph_that_strays_is_not_written(monkeypatch):
     assert Path("other.onnx").read_text() == "an earlier export"
     with pytest.raises(InputError, match="not an ONNX model"):
         load_engine(Path("other.onnx"))
+
+
+def test_an_onnx_model_of_another_checkpoint_is_not_taken_for_this_one(files):
+    save_model(create_model("bctdnet_s", task="type"), Path("other.safetensors"))
+    shutil.copy(SHIPPED_GRAPH, "other.onnx")
+    labels_of(*files[:2], weights="other.safetensors")
+    assert summary_of()["weights"]["engine"].startswith("PyTorch")
 
 
 def test_a_damaged_card_is_one_message(files, capsys):
@@ -119,12 +128,13 @@ def test_batches_of_windows_give_the_answers_of_single_ones(town, monkeypatch):
     holed = town.pair.after.copy()
     holed[:, 90:360] = 0
     dates = geotiff("before.tif", town.pair.before), geotiff("after.tif", holed, nodata=0)
-    single = labels_of(*dates, weights="shipped", window=64)
-    engine, sizes = load_engine(weights_path().resolve()), []
+    checkpoint = Path(shutil.copy(weights_path(), ".")).resolve()
+    single = labels_of(*dates, weights=checkpoint, window=64)
+    engine, sizes = load_engine(checkpoint), []
     monkeypatch.setattr(engine, "batch", 4)
     monkeypatch.setattr(engine, "threads", 2)
     with engine.network.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
-        batched = labels_of(*dates, weights="shipped", window=64)
+        batched = labels_of(*dates, weights=checkpoint, window=64)
     assert max(sizes) > 1 and sum(sizes) < 49
     assert np.array_equal(batched == 255, single == 255) and disagreement(batched, single) < 0.01
 

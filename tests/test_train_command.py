@@ -113,8 +113,9 @@ def test_fine_tuning_on_plain_pictures_keeps_the_resolution(town, clean):
         geotiff(f"{name}.tif", image.repeat(5, 0).repeat(5, 1), transform=TRANSFORM @ TRANSFORM.scale(0.2))
         for name, image in [("before", town.pair.before), ("after", town.pair.after)]
     )
-    area = detect(*fine, "out", weights=trained.weights, progress=False).changes["area_m2"].sum()
-    assert area == pytest.approx(clean.changes["area_m2"].sum(), rel=0.25)
+    result = detect(*fine, "out", weights=trained.weights, progress=False)
+    assert result.summary["weights"]["engine"] == "ONNX Runtime"
+    assert result.changes["area_m2"].sum() == pytest.approx(clean.changes["area_m2"].sum(), rel=0.25)
 
 
 def test_tuning_that_does_no_better_keeps_the_starting_model():

@@ -30,6 +30,7 @@ from ..errors import InputError
 from .runs import card_of, initial_model
 from .specs import RunSpec
 from ..files import content_hash, digest
+from ..inference.export import export_onnx
 from ..models.cards import read_card, weights_path
 from ..models.checkpoints import load_model, save_model
 from ..overwriting import check_outputs, refuse_existing
@@ -137,6 +138,14 @@ def learns_buildings(network: nn.Module, spec: RunSpec, dataset: PackedDataset) 
     return torch.autograd.grad(loss, output.buildings_after, allow_unused=True)[0] is not None
 
 # %% ../../nbs/api/experiments/own_data.ipynb #b2816ff8
+def _export_beside(weights: Path, dataset: PackedDataset) -> None:
+    "An 8-bit ONNX model beside the checkpoint makes `detect` as fast with it as with the shipped one."
+    try:
+        export_onnx(weights, weights.with_suffix(".onnx"), dataset)
+    except InputError as error:
+        warnings.warn(f"{weights.name} will run in PyTorch, which is slower on a CPU. {error}", stacklevel=2)
+
+
 def _train_and_save(
     spec: RunSpec, dataset: PackedDataset, start: Path | None, out: Path, execution: Execution, folder: Path
 ) -> Trained:
@@ -164,6 +173,8 @@ def _train_and_save(
         _load_start(network, start)
         card |= {"threshold": own.threshold, "finds_buildings": own.finds_buildings}
     save_model(network, out, **card)
+    if spec.model == "bctdnet_s":
+        _export_beside(out, dataset)
     return trained
 
 

@@ -44,10 +44,11 @@ def has_working_gpu() -> bool:
 
 
 def choose_weights(weights: str | Path | None) -> Path:
-    "The given weights, or with none the form of the shipped model that is fastest here."
-    if weights is None and not has_working_gpu():
-        return weights_path().with_suffix(".onnx")
-    return weights_path(weights).resolve()
+    "The form of these weights that is fastest here. With none, of the shipped model."
+    path = weights_path(weights).resolve()
+    exported = path.with_suffix(".onnx")
+    is_current = exported.is_file() and content_hash(path).encode() in exported.read_bytes()
+    return exported if is_current and not has_working_gpu() else path
 
 
 @lru_cache(maxsize=1)

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 from ..data.packed import PackedDataset
@@ -38,8 +38,6 @@ Dates = dict[str, np.ndarray]
 
 def trace(network: Probabilities, bands: int, simplify: bool = True) -> Any:
     "The ONNX graph of `network`. Only quantising needs it simplified, and the simplifier fails on BCTDNet."
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise InputError("Exporting needs two more packages. Install them with: pip install onnx onnxscript.")
     example = tuple(torch.zeros(1, bands, 128, 160, dtype=torch.uint8) for _ in range(2))
     sides = {2: MULTIPLE * torch.export.Dim("rows"), 3: MULTIPLE * torch.export.Dim("columns")}
     options: dict[str, Any] = {
@@ -110,7 +108,7 @@ def quantise(graph: Any, samples: Iterator[Dates]) -> Any:
             )
         finally:
             logging.disable(logging.NOTSET)
-        return import_module("onnx").load(path)
+        return onnx.load(path)
 
 
 def _crops(dataset: PackedDataset, count: int, seed: int) -> Iterator[Dates]:
@@ -175,7 +173,7 @@ def export_onnx(
         noise = np.random.default_rng(0).integers(256, size=(2, 1, len(card.bands), 96, 192), dtype=np.uint8)
         checks = [{"before": noise[0], "after": noise[1]}]
     metadata = card.to_metadata() | {"checkpoint_sha256": content_hash(weights_path(weights))}
-    import_module("onnx").helper.set_model_props(model, metadata)
+    onnx.helper.set_model_props(model, metadata)
     with output_path(out) as partial:
         partial.write_bytes(model.SerializeToString())
         difference = _check_against_pytorch(partial, network, checks, allowed=5 if calibration else 0.1)

@@ -26,6 +26,11 @@ class BuildingJob(Job):
     "A job whose blocks hold a building probability for each date. With one date, they also hold its labels."
 
     @property
+    def threshold(self) -> float:
+        "The card's own threshold makes up for change being rare, which buildings are not."
+        return self.options.threshold or 0.5
+
+    @property
     def batch(self) -> int:
         return self.engine.batch * (2 if len(self.scene.dates) % 2 else 1)
 

@@ -6,39 +6,48 @@
 __all__ = ['JOBS', 'bench']
 
 # %% ../../../nbs/api/commands/bench/jobs.ipynb #c6d5dfb5
-import ctypes
-import platform
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Annotated
 
 import torch
+from pydantic import Field
 
+from .inputs import Bench
 from .others import bench_others
-from .prediction import bench_forward, bench_scene
+from .prediction import bench_forward
+from .scenes import bench_products, bench_scene
 from .training import bench_training
-from ...errors import InputError, require_choice
-from ...training.devices import describe_hardware, fastest_precision
+from ...errors import require_choice
+from ...training.devices import describe_hardware, fastest_precision, keep_freed_memory
+from ...validation import validated_arguments
 
-JOBS = {"forward": bench_forward, "scene": bench_scene, "training": bench_training, "others": bench_others}
+JOBS = {
+    "forward": bench_forward,
+    "scene": bench_scene,
+    "products": bench_products,
+    "training": bench_training,
+    "others": bench_others,
+}
 
 
-def _keep_freed_memory() -> None:
-    "Left alone, glibc hands memory back between layers, which at random halves the speed of eager baselines."
-    if platform.libc_ver()[0] == "glibc":
-        for threshold in (-1, -3):  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(threshold, 2**30)
+@validated_arguments
+def bench(
+    jobs: Sequence[str] = (), side: Annotated[int, Field(ge=64)] = 8192, imagery: str | None = None
+) -> str:
+    """Time the named jobs, or all of them.
 
-
-def bench(jobs: Sequence[str] = (), side: int = 8192) -> str:
-    "Time the named jobs, or all of them. `side` is the scene's, in pixels."
+    Args:
+        jobs: Keys of `JOBS`.
+        side: Of the scene, in pixels.
+        imagery: A dataset whose pairs are laid side by side as the scene. By default, the synthetic town.
+    """
     for job in jobs:
         require_choice("job", job, JOBS)
-    if side < 64:
-        raise InputError(f"--side is {side}. Give at least 64 pixels.")
-    _keep_freed_memory()
+    keep_freed_memory()  # without this, an eager baseline can take twice as long
     lines = [f"{describe_hardware()}; {fastest_precision()}; torch {torch.__version__}"]
     for job in jobs or JOBS:
         with TemporaryDirectory() as folder:
-            lines += ["", *JOBS[job](Path(folder), side)]
+            lines += ["", *JOBS[job](Bench(Path(folder), side, imagery))]
     return "\n".join(lines)
