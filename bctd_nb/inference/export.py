@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,8 +19,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
-from torch import nn
 
 from ..data.packed import PackedDataset
 from ..data.sampling.augment import Augmentation
@@ -37,15 +36,13 @@ from ..overwriting import check_outputs, output_path
 Dates = dict[str, np.ndarray]
 
 
-def trace(network: nn.Module, bands: int, simplify: bool = True) -> Any:
+def trace(network: Probabilities, bands: int, simplify: bool = True) -> Any:
     "The ONNX graph of `network`. Only quantising needs it simplified, and the simplifier fails on BCTDNet."
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise InputError("Exporting needs two more packages. Install them with: pip install onnx onnxscript.")
     example = tuple(torch.zeros(1, bands, 128, 160, dtype=torch.uint8) for _ in range(2))
     sides = {2: MULTIPLE * torch.export.Dim("rows"), 3: MULTIPLE * torch.export.Dim("columns")}
     options: dict[str, Any] = {
         "input_names": ["before", "after"],
-        "output_names": ["probabilities"],
+        "output_names": ["probabilities", "buildings"] if network.buildings else ["probabilities"],
         "dynamic_shapes": [sides] * 2,
         "optimize": simplify,
     }
@@ -111,7 +108,7 @@ def quantise(graph: Any, samples: Iterator[Dates]) -> Any:
             )
         finally:
             logging.disable(logging.NOTSET)
-        return import_module("onnx").load(path)
+        return onnx.load(path)
 
 
 def _crops(dataset: PackedDataset, count: int, seed: int) -> Iterator[Dates]:
@@ -133,7 +130,9 @@ class Exported:
 
 def _check_against_pytorch(path: Path, network: Probabilities, checks: list[Dates], allowed: float) -> float:
     engine = OnnxEngine(path)
-    answers = [(engine(*dates.values()), network(*map(torch.from_numpy, dates.values()))) for dates in checks]
+    answers = [
+        (engine(*dates.values()), network(*map(torch.from_numpy, dates.values()))[0]) for dates in checks
+    ]
     difference = float(np.mean([np.abs(ours - theirs.int().numpy()) for ours, theirs in answers]))
     if difference > allowed:
         raise InputError(
@@ -165,7 +164,7 @@ def export_onnx(
         raise InputError(
             f"{calibration.info.title} has no train pairs to calibrate on. Name another dataset."
         )
-    network = Probabilities(load_model(weights), card.scale)
+    network = Probabilities(load_model(weights), card.scale, card.finds_buildings)
     model = trace(network, len(card.bands), simplify=bool(calibration))
     if calibration:
         model = quantise(model, _crops(calibration.select(card.bands), 24, seed=0))
@@ -174,7 +173,7 @@ def export_onnx(
         noise = np.random.default_rng(0).integers(256, size=(2, 1, len(card.bands), 96, 192), dtype=np.uint8)
         checks = [{"before": noise[0], "after": noise[1]}]
     metadata = card.to_metadata() | {"checkpoint_sha256": content_hash(weights_path(weights))}
-    import_module("onnx").helper.set_model_props(model, metadata)
+    onnx.helper.set_model_props(model, metadata)
     with output_path(out) as partial:
         partial.write_bytes(model.SerializeToString())
         difference = _check_against_pytorch(partial, network, checks, allowed=5 if calibration else 0.1)

@@ -71,8 +71,7 @@ def _buildings(path: Path, grid: Grid) -> geopandas.GeoSeries:
     with LabelRaster(path, own, own, "binary") as mask:
         for window in own.windows(2048):
             tracer.add(mask.read(own.part(window)) == 1, window)
-    outlines = np.array([outline for outline, _ in tracer.pieces()], object)
-    return geopandas.GeoSeries(apply(grid.transform, outlines), crs=grid.crs)
+    return geopandas.GeoSeries(apply(grid.transform, tracer.finish().outlines), crs=grid.crs)
 
 
 def _imagery(path: Path, grid: Grid) -> Imagery:

@@ -64,7 +64,7 @@ def flat_cells(image: np.ndarray, seen: np.ndarray, side: int) -> np.ndarray:
     found = np.isclose(lowest, highest, rtol=1e-5, atol=0).all(-1)
     if image.dtype == np.uint8:
         found |= (lowest >= 255 - TOLERANCE).all(-1)
-    if image.dtype == np.uint8 or (image.max(initial=0) > 255):  # and not reflectance from 0 to 1
+    if image.dtype.kind != "f":  # in floats, all of the ground may lie between 0 and 1
         found |= (highest <= TOLERANCE).all(-1)
     flat[flat] = found
     return flat
@@ -87,7 +87,9 @@ class Fill:
         rim = image[cells == 1].astype(np.float32)
         found = cells == 2
         for colour in self.colours:
-            tolerance = TOLERANCE if image.dtype == np.uint8 or rim.max(initial=0) > 255 else 1e-4
+            # Ground can be close to any other colour, so only black and white get room for noise.
+            noisy = image.dtype.kind != "f" and (colour.max() <= TOLERANCE or colour.min() >= 255 - TOLERANCE)
+            tolerance = TOLERANCE if noisy else 1e-5 * np.abs(colour)
             found[cells == 1] |= (np.abs(rim - colour) <= tolerance).all(-1)
         # A shadow or a roof in the rim is not joined to the fill. Growing it takes in JPEG's ringing.
         numbers, count = ndimage.label(found)
@@ -122,7 +124,10 @@ def find_fill(read: Reader, grid: Grid, probes: Iterable[Window]) -> Fill | None
     edge = ndimage.maximum_filter(unseen, 3, mode="constant", cval=True)
     contact = np.bincount(numbers[edge], minlength=count + 1) * side
     area = np.bincount(numbers.ravel(), minlength=count + 1) * side**2
-    is_fill = ((contact >= longest) | (area >= LARGEST_ROOF))[numbers] & flat
+    # Dark water can be as flat as a noisy collar, but it is not so black on average.
+    brightness = np.bincount(numbers.ravel(), colours.mean(-1).ravel(), count + 1) * side**2 / area.clip(1)
+    water = (brightness > TOLERANCE / 2) & (brightness <= TOLERANCE)
+    is_fill = (((contact >= longest) | (area >= LARGEST_ROOF)) & ~water)[numbers] & flat
     if not is_fill.any():
         return None
     medians = [np.median(colours[numbers == number], 0) for number in np.unique(numbers[is_fill])[:16]]
