@@ -160,10 +160,11 @@ def edit_geojson(path, edit):
     Path(path).write_text(json.dumps(content))
 
 
-def test_footprints_with_nan_coordinates_are_refused_by_name(town, capsys):
+@pytest.mark.parametrize("corner", [0, 1])
+def test_footprints_with_nan_coordinates_are_refused_by_name(corner, town, capsys):
     dates = dated(town, suffix="geojson")
     edit_geojson(
-        "1.geojson", lambda features: features[3]["geometry"]["coordinates"][0].insert(1, [np.nan, 48])
+        "1.geojson", lambda features: features[3]["geometry"]["coordinates"][0].insert(corner, [np.nan, 48])
     )
     assert main(town_command(dates)) == 1
     assert "1.geojson: some coordinates are NaN" in capsys.readouterr().err

@@ -79,7 +79,17 @@ def read_features(path: Path) -> geopandas.GeoDataFrame:
         with warnings.catch_warnings(
             action="ignore", category=RuntimeWarning
         ):  # about what is repaired or refused below
-            return geopandas.read_file(_source(path), layer=layers[0], fid_as_index=True, on_invalid="fix")
+            features = geopandas.read_file(
+                _source(path), layer=layers[0], fid_as_index=True, on_invalid="fix"
+            )
+            # A ring that starts with NaN cannot be closed, and would pass for a feature with no shape.
+            if (blank := features.geometry.isna()).any():
+                stored = pyogrio.raw.read(_source(path), layer=layers[0], columns=[])[2]
+                for number in features.index[blank & pd.notna(stored)]:
+                    raise InputError(
+                        f"{path}: some coordinates are NaN or missing in feature {number}. Repair it."
+                    )
+            return features
     except (DataSourceError, DataLayerError, shapely.errors.GEOSException) as error:
         raise InputError(f"{path} is damaged: {error}. Export it again.") from error
 
