@@ -9,6 +9,7 @@ from bctd_nb import detect, open_dataset
 from bctd_nb.data.pairs import NEW, colour_change
 from bctd_nb.data.rasters import write_raster
 from bctd_nb.data.town import make_town, town_pairs
+from bctd_nb.inference.onnx_engine import OnnxEngine
 from bctd_nb.inference.torch_engine import TorchEngine
 
 PAIRS = list(town_pairs(160, (2, 1, 1)))
@@ -53,13 +54,16 @@ def total(dataset, name):
 def network_inputs(monkeypatch, before, after, weights, **options):
     """The two 8-bit images (H, W, bands) that `detect` shows the network, for a scene of one window."""
     shown = []
-    predict = TorchEngine.__call__
 
-    def watched(engine, *dates):
-        shown[:] = [np.moveaxis(date[0], 0, -1) for date in dates]
-        return predict(engine, *dates)
+    def watching(predict):
+        def watched(engine, before, after, *more, **named):
+            shown[:] = [np.moveaxis(date[0], 0, -1) for date in (before, after)]
+            return predict(engine, before, after, *more, **named)
+
+        return watched
 
     with monkeypatch.context() as patch:
-        patch.setattr(TorchEngine, "__call__", watched)
-        detect(before, after, "out", weights=weights, progress=False, **options)
+        for engine in (TorchEngine, OnnxEngine):
+            patch.setattr(engine, "__call__", watching(engine.__call__))
+        detect(before, after, "out", weights=weights, window=1024, progress=False, **options)
     return shown

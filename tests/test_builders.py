@@ -7,11 +7,12 @@ from pathlib import Path
 
 import geopandas
 import numpy as np
+import papermill
 import pytest
 import shapely
 from affine import Affine
 from dataset_helpers import network_inputs, total
-from helpers import geotiff, reprojected
+from helpers import ROOT, geotiff, reprojected
 
 from bctd_nb import detect, open_dataset, prepare, train
 from bctd_nb.cli import main
@@ -19,6 +20,7 @@ from bctd_nb.data.pairs import REVERSED, SPLITS, UNKNOWN, untyped
 from bctd_nb.data.rasters import read_raster, write_raster
 from bctd_nb.data.town import CRS, TRANSFORM, make_town
 from bctd_nb.errors import InputError
+from bctd_nb.models.cards import read_card
 
 WEST = shapely.box(500_000, 5_299_780, 500_110, 5_300_000)  # the western half of the `town` fixture
 QUICK = {"recipe": "epochs=1, steps=1, crop=64", "progress": False}
@@ -264,7 +266,7 @@ def test_ground_that_detect_did_not_look_at_is_not_taken_for_unchanged(labelled)
 
 
 def test_the_types_of_corrected_changes(town, labelled):
-    labelled.loc[:3, "type"] = ["Not observed", "unchanged", " REPLACED", "not_observed"]
+    labelled.loc[:3, "type"] = ["Not observed", "unchanged", " REPLACED", "flickering"]
     labelled.rename(columns={"type": "Type"}).to_crs(4326).to_file("labels.gpkg")
     assert main(changes_command()) == 0
     change = mosaic(open_dataset("mine"))
@@ -344,7 +346,7 @@ def test_what_prepare_sensors_reads_detect_reads(coarse, bands, town, monkeypatc
     options = {"label": "label.tif", "gsd": 0.5, "keep_unchanged": True}
     dataset = prepare("sensors", "mine", before=before, after=after, **options)
     assert dataset.info.bands == bands
-    weights = train("mine", "m.safetensors", pretrained=False, **QUICK).weights
+    weights = train("mine", "m.safetensors", "unet", pretrained=False, **QUICK).weights
     known = mosaic(dataset)[:440, :440] != UNKNOWN
     assert known.mean() > 0.95
     for dates in [(before, after), ("before", "after")]:
@@ -361,3 +363,22 @@ def test_unnamed_bands_in_an_order_that_a_folder_would_not_have_are_refused(town
     before, after = sensor_files(town, {"radar": [2], "heat": [0]})
     with pytest.raises(InputError, match=r"List them as: z_fine\.tif, heat\.tif, radar\.tif"):
         prepare("sensors", "mine", before=before, after=after, label="label.tif")
+
+
+def test_the_tutorial_runs_again_on_a_user_s_footprints_and_writes_to_no_input(town):
+    (_, before, stood), (_, after, stands) = dated(town)
+    earlier_run = Path("mine/run-1/mine.safetensors")
+    earlier_run.parent.mkdir(parents=True)
+    earlier_run.write_text("weights to keep")
+    existing = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    parameters = {
+        "before": str(before),
+        "after": str(after),
+        "footprints_before": stood,
+        "footprints_after": stands,
+    }
+    parameters |= {"out": "mine", "recipe": QUICK["recipe"]}
+    papermill.execute_notebook(ROOT / "nbs/tutorials/your_labels.ipynb", None, parameters, progress_bar=False)
+    assert all(path.read_bytes() == content for path, content in existing.items())
+    assert read_card("mine/run-2/mine.safetensors").trained_on == "my-town"
+    assert Path("mine/run-2/result/changes.gpkg").is_file() and not Path("mine/run-2/sample").exists()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from affine import Affine
 from dataset_helpers import PAIRS, by_name, load, network_inputs, save, save_flat
-from helpers import geotiff
+from helpers import geotiff, sensor
 from PIL import Image
 
 from bctd_nb import open_dataset, train
@@ -108,15 +108,15 @@ def test_tiles_that_overlap_on_the_map_are_a_leak():
         load()
 
 
-def sensor(image):
-    noise = np.random.default_rng(int(image.sum())).integers(7, size=image.shape)
-    return (900 + 7 * image.astype(int) + noise).astype(np.uint16)
-
-
 def test_16_bit_tiles_look_the_same_in_training_and_detection(monkeypatch):
     save(image=sensor, place="{split}/{part}/{name}.tif")
     trained = train(
-        "tiles", "m.safetensors", pretrained=False, recipe="epochs=1, steps=1, crop=64", progress=False
+        "tiles",
+        "m.safetensors",
+        "unet",
+        pretrained=False,
+        recipe="epochs=1, steps=1, crop=64",
+        progress=False,
     )
     assert read_card(trained.weights).scaling == load().info.scaling is not None
     for pair in load():

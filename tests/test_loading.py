@@ -1,5 +1,6 @@
 """Datasets in a user's own PyTorch code."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,12 +9,15 @@ import numpy as np
 import pytest
 import torch
 from dataset_helpers import PAIRS, load, save
+from helpers import ROOT
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
+from bctd_nb import detect
 from bctd_nb.data.pairs import UNKNOWN
 from bctd_nb.data.sampling.augment import Augmentation
 from bctd_nb.data.town import make_town, save_tiles
 from bctd_nb.errors import InputError
+from bctd_nb.models.cards import read_card
 
 
 @pytest.fixture
@@ -84,3 +88,12 @@ def test_crops_take_the_users_options(dataset):
     assert len(crops) == 4
     with pytest.raises(InputError, match="change_bias is 70"):
         dataset.crops(64, change_bias=70)
+
+
+def test_the_manual_s_code_ends_in_weights_that_detect_takes(files):
+    page = (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert read_card("mine.safetensors").gsd == 0.5
+    assert (
+        detect(*files[:2], "out", weights="mine.safetensors", progress=False).summary["unobserved_share"] == 0
+    )

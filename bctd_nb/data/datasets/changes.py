@@ -15,7 +15,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..bands import parse_bands
+from ..bands import band_numbers
 from .change_labels import ChangeLabels, open_labels
 from .sites import Site, Span, coverage_notes, left_out_notes, metric_grid, within_area
 from .tiling import choose_tile, tiled_source
@@ -127,7 +127,7 @@ def corrected_changes(
         bands: Band numbers, as in `detect`.
         masks: Rasters or polygons of cloud, as in `detect`.
     """
-    numbers = parse_bands(bands, dates=2)
+    numbers = band_numbers(bands, images=2)
     with ExitStack() as opened:
         dates = _open_dates([before, after], numbers, opened)
         first = dates[0]

@@ -37,9 +37,8 @@ from ..packed import DatasetInfo, Metres, Side
 from ..sources import Source
 from ...validation import Seed, UserPath, validated_arguments
 
-Date = tuple[
-    Annotated[str, BeforeValidator(str)], ImagerySource, UserPath
-]  # its label, imagery and footprints
+# A date's label, its imagery and its footprints.
+Date = tuple[Annotated[str, BeforeValidator(str)], ImagerySource, UserPath]
 
 
 def spans_of(labels: Sequence[str]) -> list[tuple[str, str]]:

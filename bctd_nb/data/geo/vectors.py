@@ -93,7 +93,7 @@ def read_features(path: Path) -> geopandas.GeoDataFrame:
     except (DataSourceError, DataLayerError, shapely.errors.GEOSException) as error:
         raise InputError(f"{path} is damaged: {error}. Export it again.") from error
 
-
+# %% ../../../nbs/api/data/geo/vectors.ipynb #a08b1aff
 def polygons_on(features: geopandas.GeoDataFrame, grid: Grid, path: Path) -> geopandas.GeoDataFrame:
     "The features that have an area, valid and in the grid's CRS. `attrs['dropped']` counts the others."
     if grid.crs and not features.crs:
