@@ -45,7 +45,7 @@ def parse_date(label: str) -> tuple[int, ...]:
             f"The date {label!r} has a day and a month that could be either. Write it as 2019-06-30."
         )
     if not readings or not 1800 < min(readings)[0] < 2200:
-        raise InputError(f"{label!r} is not a date. Write it as 2019, 2019-06 or 2019-06-30.")
+        raise InputError(f"{label!r} is not a date. It should start with a year, as in 2019 or 2019-06-30.")
     return readings.pop()
 
 
