@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'Files', 'prepare', 'Name', 'Data', 'Overwrite', 'Metres', 'Side', 'SplitSeed', 'Review', 'Area', 'Task',
-           'demo', 'init', 'SceneFlags', 'detect', 'buildings', 'evaluate', 'changes', 'town', 'folders', 'sensors',
-           'ms_hs_bcd', 'whu_mcd', 's2looking', 'train', 'export', 'reproduce', 'bench', 'main']
+           'demo', 'init', 'SceneFlags', 'detect', 'buildings', 'evaluate', 'changes', 'prepare_buildings', 'town',
+           'folders', 'sensors', 'ms_hs_bcd', 'whu_mcd', 's2looking', 'train', 'export', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/api/cli.ipynb #54b2ae39
 import io
@@ -196,6 +196,33 @@ def changes(
         masks: Cloud, as for detect. May be repeated.
     """
     return _call("data.prepare:prepare", "changes", **locals())
+
+# %% ../nbs/api/cli.ipynb #7d4daea3
+@prepare.command(name="buildings")
+def prepare_buildings(
+    *,
+    name: Name,
+    image: str,
+    footprints: Path,
+    corrections: Path | None = None,
+    area: Area = None,
+    gsd: float | None = None,
+    bands: str | None = None,
+    tile: Side = None,
+    seed: SplitSeed = None,
+    data: Data = None,
+    overwrite: Overwrite = False,
+) -> object:
+    """From one image and its footprints, or a register and its corrected changes.gpkg.
+
+    Args:
+        image: As for detect.
+        footprints: Polygons of its buildings, or a register.
+        corrections: The corrected changes.gpkg from comparing that register with the image.
+        gsd: Metres per pixel (default: 0.5).
+        bands: Band numbers, as for detect.
+    """
+    return _call("data.prepare:prepare", "buildings", **locals())
 
 # %% ../nbs/api/cli.ipynb #3cce8662
 @prepare.command

@@ -64,6 +64,7 @@ class Kind:
 
 KINDS = {
     "changes": Kind("datasets.changes:corrected_changes"),
+    "buildings": Kind("datasets.single_date:single_date"),
     "town": Kind("datasets.dated_town:dated_town"),
     "sensors": Kind("datasets.sensors:stacked_sensors"),
     "folders": Kind("datasets.folders:plain_folders"),

@@ -46,7 +46,7 @@ def prepare(
     """Build, check and pack a dataset. What was left out or assumed is shown as warnings.
 
     Args:
-        kind: "changes", "town", "sensors", "folders", "ms-hs-bcd", "whu-mcd" or "s2looking".
+        kind: "changes", "buildings", "town", "sensors", "folders", "ms-hs-bcd", "whu-mcd" or "s2looking".
         name: What to call it. By default, the same as its kind.
         data: The folder of datasets. By default, the one in `settings.ini`.
         overwrite: Whether a dataset of this name may be replaced.

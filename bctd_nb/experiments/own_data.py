@@ -45,7 +45,7 @@ from ..training.recipe import Recipe
 from ..training.tile_counts import count_tiles
 from ..validation import Options, Seed, UserPath, convert, validated_arguments
 
-RECIPE = {
+RECIPE: dict[str, Any] = {
     "crop": 160,
     "batch_size": 8,
     "epochs": 5,
@@ -55,7 +55,7 @@ RECIPE = {
     "schedule": "cosine",
     "warmup": 0.05,
 }
-FINE_TUNING = {"learning_rate": 5e-4}
+FINE_TUNING: dict[str, Any] = {"learning_rate": 5e-4}
 
 # %% ../../nbs/api/experiments/own_data.ipynb #33306a51
 @dataclass(frozen=True, repr=False)
@@ -94,7 +94,7 @@ def _fine_tuning_spec(
         raise InputError(f"{start} holds a {card.name}, not a {model}. Leave out --model.")
     own = card.entry.unstated_arguments | card.arguments
     del own["in_channels"], own["task"]
-    loss = {"loss": "separating"} if card.finds_buildings else {}
+    loss: dict[str, Any] = {"loss": "separating"} if card.finds_buildings else {}
     return RunSpec(
         "", card.name, own | arguments, Recipe(**RECIPE | FINE_TUNING | loss | recipe), card.bands, seed=seed
     )

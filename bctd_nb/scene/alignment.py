@@ -23,7 +23,7 @@ from ..data.geo.grids import Grid
 from ..data.geo.imagery import Imagery, blocks_on, common_ground, grid_around, open_imagery
 from ..data.geo.masks import CloudMask, PolygonMask, open_mask
 from ..data.geo.offsets import Offset, measure_offsets
-from ..data.geo.scaling import looks_like_false_colour
+from ..data.geo.scaling import refuse_false_colour
 from ..data.geo.tiles import RGB
 from ..errors import InputError
 from ..models.cards import ModelCard
@@ -109,11 +109,8 @@ def _survey(date: Imagery, scene: Scene, card: ModelCard, bands_given: bool) -> 
     ground = date.survey(scene.working, scene.hidden if scene.masks else None)
     if card.scaling and ground.size and ground.dtype != np.uint8 and card.scaling.suits(ground):
         date.scaling = card.scaling
-    if card.bands[:3] == RGB and not bands_given and looks_like_false_colour(ground[:, :3]):
-        raise InputError(
-            f"{date.name} looks like near-infrared false colour, with crimson vegetation. If its bands are infrared, "
-            "red and green, pass --bands 2,3,3. If they really are red, green and blue, pass --bands 1,2,3."
-        )
+    if card.bands[:3] == RGB and not bands_given:
+        refuse_false_colour(ground, date.name)
 
 
 def align(

@@ -18,6 +18,7 @@ import pandas as pd
 import rasterio
 from tqdm.auto import tqdm
 
+from ..data.bands import band_numbers
 from ..data.geo.deliveries import Source
 from ..data.rasters import GDAL_CACHE, plain_pictures_allowed
 from ..errors import InputError
@@ -35,7 +36,7 @@ from bctd_nb.scene.deliverables import (
     zone_of,
     zone_totals,
 )
-from .options import SceneOptions, band_numbers, date_labels
+from .options import SceneOptions, date_labels
 from .outlines import stable_ids
 from .pipeline import predict_windows, scratch_folder
 from .prediction import Job, Previews

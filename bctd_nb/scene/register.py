@@ -178,7 +178,7 @@ def assemble_register(register: geopandas.GeoDataFrame, job: Job, blocks: Blocks
 def _describe(
     register: geopandas.GeoDataFrame, types: np.ndarray, offset: Offset, job: Job
 ) -> dict[str, Any]:
-    down, right = (offset.measured * np.multiply(job.scene.steps, job.scene.metres)).round(2).tolist()
+    down, right = np.prod([offset.measured, job.scene.steps, job.scene.metres], 0).round(2).tolist()
     return {
         "footprints": len(register),
         "standing": int((types == "standing").sum()),

@@ -107,7 +107,7 @@ def render_report(
     pixels = apply(~grid.transform, shown.geometry.to_numpy())
     overviews = [data_url(Image.fromarray(picture), 85) for picture in previews.dates]
     veil = (
-        np.uint8([*TYPE_COLOURS[NOT_OBSERVED], 150]) * previews.unobserved[..., None]
+        np.array([*TYPE_COLOURS[NOT_OBSERVED], 150], np.uint8) * previews.unobserved[..., None]
         if previews.unobserved.any()
         else None
     )

@@ -31,7 +31,7 @@ def _panel(
 ) -> Image.Image:
     "One date, at least 440 pixels wide, with its veil and the outlines."
     veiled = np.where(
-        unobserved[..., None], preview // 2 + np.uint8(TYPE_COLOURS[NOT_OBSERVED]) // 2, preview
+        unobserved[..., None], preview // 2 + np.array(TYPE_COLOURS[NOT_OBSERVED], np.uint8) // 2, preview
     )
     enlargement = max(1, 440 / max(preview.shape[:2]))
     picture = Image.fromarray(veiled).resize([round(side * enlargement) for side in preview.shape[1::-1]])

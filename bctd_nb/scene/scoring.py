@@ -22,10 +22,9 @@ from ..data.geo.matching import count_buildings
 from ..data.geo.tiles import grid_of
 from ..data.geo.tracing import Tracer
 from ..data.geo.vectors import burn, is_vector, read_polygons, text_column
-from ..data.pairs import CLASSES, UNKNOWN, untyped
+from ..data.pairs import CLASSES, LABEL_NAMES, UNKNOWN, untyped
 from ..data.rasters import open_raster
 from ..errors import InputError, require_choice
-from .assembly import TYPE_NAMES
 from .outlines import NOT_OBSERVED
 from ..training.metrics import METRICS, count_pixels, scores
 
@@ -80,7 +79,7 @@ def _true_classes(
         require_choice(
             f"type in {path} (or use --task binary),",
             name,
-            [*TYPE_NAMES["type"].values(), NOT_OBSERVED, "flickering"],
+            [*LABEL_NAMES["type"].values(), NOT_OBSERVED, "flickering"],
         )
     return "type", [polygons.geometry[types.isin([name, "replaced"])] for name in CLASSES["type"]]
 

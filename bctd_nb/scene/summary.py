@@ -42,7 +42,7 @@ def _describe_offset(scene: Scene) -> dict[str, Any]:
     first, last = scene.offsets[0], scene.offsets[-1]
     largest = max(offset.largest for offset in scene.offsets)
     pixel = np.multiply(scene.steps, scene.metres)
-    down, right = (last.measured * pixel).round(2).tolist()
+    down, right = np.multiply(last.measured, pixel).round(2).tolist()
     return {
         "right_m": right,
         "down_m": down,
@@ -98,7 +98,9 @@ def summarise(job: Job, findings: Findings) -> dict[str, Any]:
     scene, card, layer = job.scene, job.engine.card, findings.layer
     areas = {name: layer.area_m2[layer["type"] == name] for name in findings.types}
     images = [_describe_date(date) for date in scene.dates]
-    inputs = {"before": images[0], "after": images[-1]} if len(images) > 1 else {"image": images[0]}
+    inputs: dict[str, Any] = (
+        {"before": images[0], "after": images[-1]} if len(images) > 1 else {"image": images[0]}
+    )
     if len(images) > 2:
         inputs["between"] = images[1:-1]
     return {

@@ -21,8 +21,11 @@ Precision = Literal["bf16-mixed", "16-mixed", "32-true"]
 @cache
 def best_device() -> torch.device:
     "The first of a CUDA GPU, Apple's MPS and the CPU that works."
-    for name, present in [("cuda", torch.cuda.is_available), ("mps", torch.backends.mps.is_available)]:
-        if present():
+    for name, present in {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+    }.items():
+        if present:
             try:
                 torch.ones(1, device=name).add(1).item()
                 return torch.device(name)

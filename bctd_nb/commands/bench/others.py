@@ -36,7 +36,7 @@ def _write_tiles(folder: Path, count: int) -> Path:
 def dataset_commands(bench: Bench, scale: int) -> Commands:
     "Preparing a folder of tiles, and scoring weights on it."
     tiles = _write_tiles(bench.folder / "tiles", max(5, bench.side // 80) * scale)
-    data = ["--data", bench.folder / "data"]
+    data = ["--data", str(bench.folder / "data")]
     yield (
         "prepare folders",
         ["prepare", "folders", "--name", "tiles", "--source", tiles, "--gsd", "0.5", *data],
@@ -51,7 +51,16 @@ def scene_commands(bench: Bench, scale: int) -> Commands:
     yield "detect", ["detect", before, after, "--out", out]
     yield "evaluate against a raster", ["evaluate", out, out / "change.tif"]
     yield "evaluate against polygons", ["evaluate", out, out / "changes.gpkg"]
-    labelled = ["--before", before, "--after", after, "--label", out / "changes.gpkg", "--tile", "64"]
+    labelled: list[str | Path] = [
+        "--before",
+        before,
+        "--after",
+        after,
+        "--label",
+        out / "changes.gpkg",
+        "--tile",
+        "64",
+    ]
     yield (
         "prepare changes",
         ["prepare", "changes", "--name", "scene", *labelled, "--data", bench.folder / "data"],

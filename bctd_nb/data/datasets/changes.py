@@ -24,7 +24,7 @@ from ..geo.grids import Grid
 from ..geo.imagery import Imagery, blocks_on, common_ground, open_imagery
 from ..geo.masks import LabelRaster, open_mask
 from ..geo.offsets import Offset, measure_offsets
-from ..geo.scaling import looks_like_false_colour
+from ..geo.scaling import refuse_false_colour
 from ..geo.vectors import is_vector
 from ..packed import DatasetInfo, Metres, Side
 from ..pairs import UNKNOWN
@@ -52,10 +52,8 @@ def _line_up(site: Site, dates: Sequence[Imagery], numbers: Sequence[Sequence[in
     "Survey both dates, and measure how each must be moved."
     for date, own in zip(dates, numbers, strict=True):
         ground = date.survey(site.grid, site.hidden)
-        if not own and looks_like_false_colour(ground):
-            raise InputError(
-                f"{date.name} looks like near-infrared false colour. Give the --bands that `detect` had."
-            )
+        if not own:
+            refuse_false_colour(ground, date.name)
     blocks, _ = blocks_on(site.grid, site.ground)
     return measure_offsets([partial(site.read, date) for date in dates], site.grid.shape, blocks)
 
@@ -93,7 +91,7 @@ def _open_dates(
     for source, own in zip(sources, numbers, strict=True):
         if is_vector(source):
             raise InputError(
-                f"{source} holds shapes, and a network learns from two images. Give that date's imagery."
+                f"{source} holds shapes, and not an image. Give that date's imagery, or use `bctd prepare buildings`."
             )
         dates.append(opened.enter_context(open_imagery(source, numbers=own)))
     return dates

@@ -100,7 +100,7 @@ def _few_values(tile: Tile) -> bool:
     with open_raster(tile.name) as raster:
         return len(np.unique(raster.read(1, out_shape=(32, 32)))) <= 4
 
-
+# %% ../../../nbs/api/data/geo/deliveries.ipynb #bd44538e
 def _pixel_areas(tiles: list[Tile], outlines: np.ndarray) -> np.ndarray:
     return shapely.area(outlines) / [tile.grid.height * tile.grid.width for tile in tiles]
 
@@ -255,7 +255,7 @@ def _sorted_tiles(source: Source) -> tuple[list[Layer], dict[str, str]]:
                 )
     return layers, left_out
 
-
+# %% ../../../nbs/api/data/geo/deliveries.ipynb #d916b9ea
 def open_delivery(
     source: Source, wanted: Sequence[str] | None = RGB, numbers: Sequence[int] = ()
 ) -> Delivery:

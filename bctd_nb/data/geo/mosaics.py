@@ -8,6 +8,7 @@ __all__ = ['OPEN_FILES', 'STRIP_PIXELS', 'OpenFiles', 'Mosaic']
 # %% ../../../nbs/api/data/geo/mosaics.ipynb #0e2668a3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import reduce
 from math import ceil, sqrt
 from threading import Lock
 from typing import Any
@@ -58,8 +59,8 @@ def _block_means(values: np.ndarray, real: np.ndarray, step: int) -> tuple[np.nd
     "Values (bands, H, W) averaged over squares of `step`. A square is real if all of it is."
     padding = [(0, -side % step) for side in real.shape]
     values, real = np.pad(values, [(0, 0), *padding], "edge"), np.pad(real, padding, "edge")
-    rows = sum(values[:, row::step].astype(np.float32) for row in range(step))
-    means = sum(rows[..., column::step] for column in range(step)) / np.float32(step**2)
+    rows = reduce(np.add, (values[:, row::step].astype(np.float32) for row in range(step)))
+    means = reduce(np.add, (rows[..., column::step] for column in range(step))) / np.float32(step**2)
     whole = np.logical_and.reduce([real[row::step] for row in range(step)])
     whole = np.logical_and.reduce([whole[:, column::step] for column in range(step)])
     return (means.round().astype(np.uint8) if values.dtype == np.uint8 else means), whole

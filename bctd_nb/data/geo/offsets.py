@@ -25,7 +25,7 @@ CLEAR_PEAK = 6.0  # in standard deviations of the mean surface; unrelated images
 CLEAR_FIELD = 1.0  # the mean score of a field of offsets; unrelated images reach about 0.4
 SHARP_MATCH = 8.0  # the mean score of dates that look alike
 
-
+# %% ../../../nbs/api/data/geo/offsets.ipynb #58c10327
 @dataclass(frozen=True)
 class Offset:
     "How far down and right a date's content lies from where it belongs, in working pixels."

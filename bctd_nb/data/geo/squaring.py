@@ -28,7 +28,7 @@ def _neighbours(ring: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     first, last = np.searchsorted(ring, ring), np.searchsorted(ring, ring, "right") - 1
     return np.where(index == first, last, index - 1), np.where(index == last, first, index + 1)
 
-
+# %% ../../../nbs/api/data/geo/squaring.ipynb #9ac3b169
 def _merged(walls: Walls) -> Walls:
     "Join each run of walls that have one direction."
     previous, _ = _neighbours(walls.ring)

@@ -58,7 +58,7 @@ def _control_point_transform(raster: rasterio.DatasetReader) -> Affine | None:
     misses = [np.subtract(~transform @ (point.x, point.y), (point.col, point.row)) for point in points]
     return transform if np.abs(misses).max() <= 0.5 else None
 
-
+# %% ../../../nbs/api/data/geo/tiles.ipynb #7582197c
 def needs_warping(raster: rasterio.DatasetReader) -> bool:
     "Whether a raster is placed only by control points that bend it."
     return (

@@ -56,7 +56,7 @@ def corpus_spec(
 # %% ../../../nbs/api/experiments/shipped/training.ipynb #def01764
 def with_less_validation(corpus: PackedDataset, pixels: float = 1.5e6) -> PackedDataset:
     "The corpus with about so many validation pixels from each source: those of the pairs with the most change."
-    kept = corpus.split("train").entries.copy()
+    kept = list(corpus.split("train").entries)
     taken: Counter[str] = Counter()
     validation = corpus.split("val").entries
     for entry in sorted(validation, key=lambda entry: -(entry.pixels["new"] + entry.pixels["demolished"])):
