@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 from nbdev.test import test_nb as run_notebook
 
-from bctd_nb.models import registry
+from bctd_nb.models.registry import snapshot_registrations
 
 NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts)
 PARAMETERISED = [path for path in NOTEBOOKS if path.parent.name == "paper"]  # `bctd reproduce` runs these
@@ -17,8 +17,8 @@ PARAMETERISED = [path for path in NOTEBOOKS if path.parent.name == "paper"]  # `
 @pytest.mark.parametrize(
     "path", [path for path in NOTEBOOKS if path not in PARAMETERISED], ids=lambda path: path.stem
 )
-def test_examples_hold(path, monkeypatch):
-    monkeypatch.setattr(registry, "MODELS", dict(registry.MODELS))
+def test_examples_hold(path, monkeypatch, request):
+    request.addfinalizer(snapshot_registrations().restore)
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
     assert run_notebook(path, profile=False)[0]
 

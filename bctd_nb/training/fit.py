@@ -26,8 +26,7 @@ from torch import nn
 
 from ..data.packed import PackedDataset
 from ..errors import InputError
-from ..models import registry
-from . import objectives
+from ..models.registry import Registrations, snapshot_registrations
 from .devices import best_device, fastest_precision, keep_freed_memory
 from .module import RecipeModule
 from .monitoring import History, Monitor
@@ -127,10 +126,9 @@ def _train(module: RecipeModule, folder: Path, execution: Execution, resume: Pat
             raise KeyboardInterrupt from None
 
 
-def _train_with_registries(models: dict[str, Any], losses: dict[str, Any], *job: Any) -> None:
+def _train_with_registrations(registrations: Registrations, *job: Any) -> None:
     "A new process knows nothing that the user has registered, so it is told."
-    registry.MODELS.update(models)
-    objectives.OBJECTIVES.update(losses)
+    registrations.restore()
     _train(*job)
 
 # %% ../../nbs/api/training/fit.ipynb #9ab41edb
@@ -165,7 +163,7 @@ def fit(
         _train(*job)
     else:
         run_in_processes(
-            partial(_train_with_registries, registry.MODELS, objectives.OBJECTIVES, *job), execution.devices
+            partial(_train_with_registrations, snapshot_registrations(), *job), execution.devices
         )
     outcome = torch.load(checkpoint, "cpu", weights_only=True)
     model.load_state_dict(model.state_dict() | outcome["best"])

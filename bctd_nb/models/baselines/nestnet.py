@@ -10,31 +10,48 @@ import torch
 from torch import Tensor, nn
 
 from ..base import CLASS_COUNTS, ChangeNetwork, ChangeOutput
-from .nested_unet import FusedSides, NestedNodes, PoolingEncoder
+from .nested_unet import FusedSides, NestedNodes, PoolingEncoder, level_widths
 from ..layers import double_block, resize
+from ..registry import Width
 
 
+def _difference(dates: Tensor) -> Tensor:
+    earlier, later = dates.chunk(2)
+    return (earlier - later).abs()
+
+# %% ../../../nbs/api/models/baselines/nestnet.ipynb #449bab66
 class NestNet(ChangeNetwork):
+    """NestNet. It returns the fused prediction and four side outputs, from coarse to fine.
+
+    Args:
+        width: Channels of the finest of five levels. Each coarser level doubles them.
+    """
+
     multiple = 16
 
     def __init__(
-        self, in_channels: int = 3, task: str = "type", pretrained: bool = False, width: int = 32
+        self, in_channels: int = 3, task: str = "type", pretrained: bool = False, width: Width = 32
     ) -> None:
         super().__init__(in_channels)
-        widths = [width * 2**level for level in range(5)]
+        widths = level_widths(width)
         self.encoder = PoolingEncoder(in_channels, widths, double_block)
         self.nodes = NestedNodes(
             widths[:4], 1, double_block, lambda _: nn.Upsample(scale_factor=2, mode="bilinear")
         )
-        self.steps = nn.ModuleList(
-            double_block((6 - level) * widths[level], widths[level]) for level in (3, 2, 1, 0)
-        )
-        self.head = FusedSides(widths[3::-1], CLASS_COUNTS[task])
+        self.steps = nn.ModuleList()
+        for level in (3, 2, 1, 0):
+            # The level's differences, and the map from below, which is twice as wide.
+            inputs = (4 - level + 2) * widths[level]
+            self.steps.append(double_block(inputs, widths[level]))
+        self.head = FusedSides(widths[:4][::-1], CLASS_COUNTS[task])
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
-        *column, deepest = self.encoder(torch.cat([before, after]))
-        rows = [*self.nodes([[features] for features in column], column), [deepest]]
-        *differences, decoded = ([torch.sub(*node.chunk(2)).abs() for node in row] for row in rows)
+        *first_column, deepest = self.encoder(torch.cat([before, after]))
+        rows = self.nodes([[features] for features in first_column], first_column)
+        differences = [[_difference(node) for node in row] for row in rows]
+        features = _difference(deepest)
+        decoded = []
         for step, row in zip(self.steps, differences[::-1], strict=True):
-            decoded.append(step(torch.cat([*row, resize(decoded[-1], row[0].shape)], 1)))
-        return self.head(decoded[1:], before.shape)
+            features = step(torch.cat([*row, resize(features, row[0].shape)], 1))
+            decoded.append(features)
+        return self.head(decoded, before.shape)
