@@ -17,16 +17,16 @@ import numpy as np
 import shapely
 from rasterio.windows import Window
 
+from ..data.geo.correlation import View
 from ..data.geo.deliveries import Source
 from ..data.geo.grids import Grid
 from ..data.geo.imagery import Imagery, blocks_on, common_ground, grid_around, open_imagery
 from ..data.geo.masks import CloudMask, PolygonMask, open_mask
+from ..data.geo.offsets import Offset, measure_offsets
 from ..data.geo.scaling import looks_like_false_colour
 from ..data.geo.tiles import RGB
 from ..errors import InputError
 from ..models.cards import ModelCard
-from .correlation import View
-from .offsets import Offset, measure_offsets
 
 COARSEST, FINEST = 2.5, 1 / 50  # as multiples of the model's pixel
 
@@ -37,6 +37,7 @@ class Scene:
 
     dates: Sequence[Imagery]
     masks: Sequence[CloudMask | PolygonMask]
+    ground: shapely.Geometry  # where every date has tiles, in the CRS of the grids
     output: Grid
     metres: tuple[float, float]  # an output pixel, down and across
     steps: tuple[float, float]  # output pixels per working pixel
@@ -155,7 +156,7 @@ def align(
         metres = _pixel_metres(dates[0].name, output, gsd, card.gsd)
         steps = _step(output.height, metres[0], card.gsd), _step(output.width, metres[1], card.gsd)
         clouds = [open_mask(source, dates[0].grid, output) for source in masks]
-        scene = Scene(dates, [*clouds, *interest], output, metres, steps)
+        scene = Scene(dates, [*clouds, *interest], ground, output, metres, steps)
         for date, own in zip(dates, numbers, strict=True):
             _survey(date, scene, card, bool(own))
         blocks, _ = blocks_on(scene.working, ground)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reader', 'REGION', 'CLEAR_PEAK', 'CLEAR_FIELD', 'SHARP_MATCH', 'Offset', 'measure_offset', 'measure_offsets']
 
-# %% ../../nbs/api/scene/offsets.ipynb #cd53006c
+# %% ../../nbs/api/scene/offsets.ipynb #63682eb9
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -71,7 +71,7 @@ def _interpolated(cells: np.ndarray, pixels: np.ndarray, axis: int) -> np.ndarra
     share = (places - lower).astype(np.float32).reshape(-1, *[1] * (2 - axis))
     return (1 - share) * cells.take(lower, axis) + share * cells.take(lower + 1, axis, mode="clip")
 
-# %% ../../nbs/api/scene/offsets.ipynb #70c55cc2
+# %% ../../nbs/api/scene/offsets.ipynb #6f021291
 def _scores(first: Reader, other: Reader, window: Window) -> np.ndarray:
     whole = Window(
         window.col_off, window.row_off, ceil(window.width / CELL) * CELL, ceil(window.height / CELL) * CELL
@@ -114,7 +114,7 @@ def _measure_field(
         waiting -= visited
     return field if needed else None
 
-# %% ../../nbs/api/scene/offsets.ipynb #dacdb5ce
+# %% ../../nbs/api/scene/offsets.ipynb #0c16f4aa
 def _sample(first: Reader, other: Reader, blocks: Sequence[Window]) -> dict[Window, np.ndarray]:
     "Scores for one block in forty, and at least sixteen, among those that both dates show."
     wanted = max(16, len(blocks) // 40)
@@ -141,7 +141,7 @@ def _refined(first: Reader, other: Reader, blocks: Sequence[Window], rough: np.n
     rest = peak_offset(surface) / 2
     return rough.round() + rest if np.abs(rest).max() <= 2 else rough
 
-# %% ../../nbs/api/scene/offsets.ipynb #426e7575
+# %% ../../nbs/api/scene/offsets.ipynb #c2c3e9b8
 def measure_offset(first: Reader, other: Reader, shape: tuple[int, int], blocks: Sequence[Window]) -> Offset:
     """Measure one date against another.
 
@@ -177,7 +177,7 @@ def measure_offset(first: Reader, other: Reader, shape: tuple[int, int], blocks:
     down, right = correction.tolist()
     return Offset((float(constant[0]), float(constant[1])), matched, len(sampled), (down, right), field)
 
-# %% ../../nbs/api/scene/offsets.ipynb #0befa1a2
+# %% ../../nbs/api/scene/offsets.ipynb #37b61eb0
 def measure_offsets(
     dates: Sequence[Reader], shape: tuple[int, int], blocks: Sequence[Window]
 ) -> list[Offset]:

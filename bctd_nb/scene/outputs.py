@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TYPE_NAMES', 'label_raster', 'change_frame', 'Assembled', 'assemble']
 
-# %% ../../nbs/api/scene/outputs.ipynb #5a324651
+# %% ../../nbs/api/scene/outputs.ipynb #f0306f90
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,7 +61,7 @@ def label_raster(
             f"{path.name} could not be written ({error}). Free some disk space, and run again to continue."
         ) from error
 
-# %% ../../nbs/api/scene/outputs.ipynb #22cf0d78
+# %% ../../nbs/api/scene/outputs.ipynb #67ce3f5c
 def change_frame(
     pieces: Mapping[str, Sequence[Piece]], grid: Grid, metres: tuple[float, float]
 ) -> geopandas.GeoDataFrame:
@@ -81,7 +81,7 @@ def change_frame(
     frame = geopandas.GeoDataFrame(columns, geometry=apply(grid.transform, outlines), crs=grid.crs)
     return frame.sort_values("area_m2", ascending=False, kind="stable").reset_index(drop=True)
 
-# %% ../../nbs/api/scene/outputs.ipynb #077c605c
+# %% ../../nbs/api/scene/outputs.ipynb #52e5521b
 @dataclass(frozen=True)
 class Assembled:
     "What is left of the blocks once the raster is written."

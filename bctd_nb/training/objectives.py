@@ -24,6 +24,7 @@ from bctd_nb.training.original_losses import (
     seifnet_loss,
     swinsunet_loss,
 )
+from .separation import separating_loss
 
 Objective = Callable[[ChangeOutput, Batch], Tensor]
 
@@ -41,6 +42,7 @@ OBJECTIVES: dict[str, Objective] = {
     "cross_entropy_dice": _with_dice(_plain),
     "bctdnet": bctdnet_loss,
     "bctdnet_dice": _with_dice(bctdnet_loss),
+    "separating": separating_loss,
     "per_image_dice": _with_dice(bctdnet_loss, axes=(1, 2, 3)),
     "changeformer": partial(deep_supervision, weights=(0.5, 0.5, 0.5, 0.8, 1)),
     "dminet": partial(deep_supervision, weights=(1, 1, 0.5, 0.5, 0)),  # the branches, and not their sum
