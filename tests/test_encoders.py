@@ -1,7 +1,9 @@
+import huggingface_hub
 import pytest
 import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.utils import httpx
 from safetensors import safe_open
 
 from bctd_nb import create_model, load_model
@@ -49,6 +51,52 @@ def test_missing_weights_say_where_to_get_them(sam, monkeypatch):
     monkeypatch.setattr("bctd_nb.models.encoders.frozen.hf_hub_download", offline)
     with pytest.raises(InputError, match=r"https://huggingface\.co/.*sam_weights"):
         create_model("bctdnet", pretrained=True, sam=sam, sam_blocks=1)
+
+
+@pytest.fixture
+def hub_that_drops(tmp_path, monkeypatch):
+    """A hub in this process that describes every file, and then stops sending it halfway."""
+
+    def half_a_file():
+        yield bytes(500)
+        raise httpx.RemoteProtocolError("peer closed connection without sending complete message body")
+
+    def answer(request):
+        headers = {"X-Repo-Commit": "0" * 40, "ETag": '"abc"', "Content-Length": "1000"}
+        return httpx.Response(
+            200, headers=headers, content=b"" if request.method == "HEAD" else half_a_file()
+        )
+
+    with httpx.Client(transport=httpx.MockTransport(answer)) as client:
+        monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT", client)
+        monkeypatch.setattr("huggingface_hub.utils._http._GLOBAL_CLIENT_FACTORY", lambda: client)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # between its retries
+        yield
+
+
+DOWNLOADS = [
+    ("bctdnet", {}),
+    ("bctdnet", {"sam": "sam_vit_b", "sam_blocks": 1}),
+    ("bctdnet", {"sam": "dinov2", "sam_blocks": 1}),
+    ("bctdnet", {"backbone": "test_vit"}),
+    ("sam_cd", {}),
+    ("unet", {}),
+    ("bctdnet_s", {}),
+    ("swinsunet", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments"), DOWNLOADS, ids=str)
+def test_a_download_that_drops_halfway_is_explained(name, arguments, hub_that_drops):
+    with pytest.raises(InputError, match=r"could not be downloaded \(RemoteProtocolError.*huggingface\.co"):
+        create_model(name, pretrained=True, **arguments)
+
+
+def test_a_backbone_without_published_weights_says_so():
+    with pytest.raises(InputError, match=r"No pretrained weights exist.*pretrained=False"):
+        create_model("unet", pretrained=True, backbone="resnet50t")
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,12 @@ class ChangeNetwork(nn.Module):
     def forward(self, before: Tensor, after: Tensor) -> ChangeOutput:
         "Logits (B, classes, H, W) from images (B, in_channels, H, W) in [0, 1], of any height and width."
         height, width = before.shape[-2:]
-        padding = (0, -width % self.multiple, 0, -height % self.multiple)
+        beside = -width % self.multiple
+        if self.training and len(before) == 1 and max(height, width) <= self.multiple:
+            beside += (
+                self.multiple
+            )  # the coarsest map would be one cell, which has no variance to normalise by
+        padding = (0, beside, 0, -height % self.multiple)
         dates = self.standardise(before), self.standardise(after)
         if not any(padding):
             return self._averaged(*dates)

@@ -132,7 +132,7 @@ def _path_as_text(value: object) -> object:
 
 
 Width = Annotated[int, Field(ge=4, le=4096)]  # channels
-Zoom = Annotated[float, Field(ge=0.5, le=8)]  # the factor by which images are enlarged
+Zoom = Annotated[float, Field(ge=1, le=8)]  # the factor by which images are enlarged
 Stages = Annotated[int, Field(ge=1, le=4)]  # of a backbone
 Blocks = Annotated[int, Field(ge=1, le=12)]  # of SAM ViT-B or DINOv2-S
 LastStride = Annotated[int, Field(ge=1, le=2)]  # of MobileSAM
