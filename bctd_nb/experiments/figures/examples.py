@@ -115,7 +115,7 @@ def learn_one_pair(
     if task == "binary":
         batch = batch._replace(change=batch.change.clamp(max=1))
         classes = 1
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     optimizer = make_optimizer(model, Recipe(learning_rate=learning_rate))
     loss_of = objective(loss, model="")
     steps = 0
