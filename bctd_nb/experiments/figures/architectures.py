@@ -38,8 +38,9 @@ SIDE = 256
 
 def _empty_network(model: str, arguments: Arguments) -> Any:
     "The network with shapes and no weights. Nothing is downloaded, whatever `pretrained` says."
+    own = {name: value for name, value in arguments.items() if name != "pretrained"}
     with torch.device("meta"):
-        return create_model(model, **arguments | {"pretrained": False})
+        return create_model(model, **own)
 
 
 def _shapes(network: Any) -> Shapes:

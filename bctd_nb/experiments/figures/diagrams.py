@@ -199,7 +199,7 @@ FONT_SIZE = 7
 def _draw_box(axis: Axes, box: Box, shapes: Shapes) -> shapely.Polygon:
     x, y = np.mean(_spine(box), axis=0)
     text = axis.text(x, y, _text(box, shapes), ha="center", va="center", fontsize=FONT_SIZE, parse_math=False)
-    outline = _outline(box, text.get_window_extent().size / axis.figure.dpi)
+    outline = _outline(box, np.array(text.get_window_extent().size) / axis.figure.dpi)
     left, top, right, bottom = outline.bounds
     offset = SHEET if box.paired else 0
     size = right - left - offset, bottom - top - offset

@@ -100,7 +100,7 @@ class Example:
 def learn_one_pair(
     model: nn.Module, loss: str, task: str = "type", learning_rate: float = 1e-2, at_least: int = 0
 ) -> Example:
-    """Fit a network to one pair and its reversal, until each class has an F1 above 90 or 200 steps have passed.
+    """Fit a network to one pair and its reversal, until each class has an F1 above 90 or 400 steps have passed.
 
     Args:
         model: An untrained network for three bands.
@@ -123,7 +123,7 @@ def learn_one_pair(
         output = model(*batch.images)
         labels = decide(change_probabilities(output.change)).numpy()
         f1 = float(np.min(ratios(count_pixels(labels, batch.change.numpy(), classes))[:, 1]))
-        if (f1 > 90 and steps >= at_least) or steps == 200:
+        if (f1 > 90 and steps >= at_least) or steps == 400:
             return Example(batch, output, steps, f1)
         optimizer.zero_grad()
         loss_of(output, batch).backward()

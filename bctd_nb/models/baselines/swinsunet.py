@@ -83,7 +83,7 @@ class SwinSUNet(ChangeNetwork):
         self.stages: Any = nn.ModuleList(swin[f"layers_{level}"] for level in range(4))
         self.join = nn.Sequential(nn.Linear(16 * width, 8 * width), nn.LayerNorm(8 * width))
         self.merges = nn.ModuleList(UpMerge(share * width) for share in (8, 4, 2))
-        self.mirrors = nn.ModuleList(deepcopy(self.stages[level].blocks) for level in (2, 1, 0))
+        self.mirrors = nn.ModuleList(deepcopy(swin[f"layers_{level}"].blocks) for level in (2, 1, 0))
         self.expand = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width, bias=False))
         self.head = nn.Sequential(nn.LayerNorm(width // 4), nn.Linear(width // 4, CLASS_COUNTS[task]))
 
