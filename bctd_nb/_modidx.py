@@ -1656,8 +1656,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'bctd_nb/models/bctdnet/network.py'),
                                                 'bctd_nb.models.bctdnet.network.BCTDNet.__init__': ( 'api/models/bctdnet/network.html#bctdnet.__init__',
                                                                                                      'bctd_nb/models/bctdnet/network.py'),
-                                                'bctd_nb.models.bctdnet.network.BCTDNet.compare': ( 'api/models/bctdnet/network.html#bctdnet.compare',
-                                                                                                    'bctd_nb/models/bctdnet/network.py'),
                                                 'bctd_nb.models.bctdnet.network._known_branches': ( 'api/models/bctdnet/network.html#_known_branches',
                                                                                                     'bctd_nb/models/bctdnet/network.py'),
                                                 'bctd_nb.models.bctdnet.network._predict': ( 'api/models/bctdnet/network.html#_predict',

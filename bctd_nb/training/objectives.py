@@ -55,7 +55,7 @@ OBJECTIVES: dict[str, Objective] = {
     "cd_stmamba": lambda output, batch: _plain(output, batch) + 0.75 * lovasz(output.change, batch.change),
 }
 
-
+# %% ../../nbs/api/training/objectives.ipynb #d81ee5ab
 def objective(name: str, model: str) -> Objective:
     "The objective called `name`, or that of the network `model` if the name is 'original'."
     if name == "original":

@@ -47,7 +47,7 @@ def _shapes(network: Any) -> Shapes:
     image = (built_from(network).arguments["in_channels"], SIDE, SIDE)
     return live_shapes(lambda: network, image, image)
 
-
+# %% ../../../nbs/api/experiments/figures/architectures.ipynb #0a73e429
 def network_diagram(
     model: str, arrows: list[Arrow], *notes: str, title: str = "", arguments: Arguments | None = None
 ) -> Plate:
@@ -245,7 +245,7 @@ def nested_figure(title: str, arguments: Arguments | None = None) -> Plate:
         "siam_conc", arrows, joins, LATER_ONLY, SKIPS, title=title, arguments=_binary(arguments)
     )
 
-
+# %% ../../../nbs/api/experiments/figures/architectures.ipynb #5b09308c
 def snunet_figure(title: str, arguments: Arguments | None = None) -> Plate:
     "SNUNet-CD as `create_model('snunet', **arguments)` builds it."
     arrows, nodes = _siamese_nested("[A, B]")

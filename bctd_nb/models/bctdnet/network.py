@@ -132,8 +132,7 @@ class BCTDNet(ChangeNetwork):
         if head == "plain":
             start_from_prior(self.either)
 
-    def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
-        return _predict(self, before, after)
+    compare = _predict
 
 # %% ../../../nbs/api/models/bctdnet/network.ipynb #fcdcb1e9
 bctdnet_large = partial(BCTDNet, sam="sam_vit_b", width=256)
