@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['create_model', 'detect', 'evaluate', 'find_buildings', 'list_models', 'load_model', 'open_dataset', 'prepare',
-           'register_loss', 'register_model', 'reproduce', 'train']
+           'register_encoder', 'register_fusion', 'register_head', 'register_loss', 'register_model', 'reproduce',
+           'train']
 
 # %% ../nbs/api/package.ipynb #c3a578e2
 from pkgutil import resolve_name
@@ -20,6 +21,9 @@ _all_ = [
     "load_model",
     "open_dataset",
     "prepare",
+    "register_encoder",
+    "register_fusion",
+    "register_head",
     "register_loss",
     "register_model",
     "reproduce",
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
     from bctd_nb.experiments.own_data import train
     from bctd_nb.experiments.reproduce import reproduce
     from bctd_nb.models.checkpoints import load_model
+    from bctd_nb.models.parts import register_encoder, register_fusion, register_head
     from bctd_nb.models.registry import create_model, list_models, register_model
     from bctd_nb.scene.detection import detect, find_buildings
     from bctd_nb.training.objectives import register_loss
@@ -49,6 +54,9 @@ _MODULES = {
     "list_models": "models.registry",
     "load_model": "models.checkpoints",
     "register_model": "models.registry",
+    "register_fusion": "models.parts",
+    "register_head": "models.parts",
+    "register_encoder": "models.parts",
     "register_loss": "training.objectives",
 }
 
