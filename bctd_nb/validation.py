@@ -91,7 +91,7 @@ def validated(cls: type[Result]) -> type[Result]:
 
 def validated_arguments(function: Callable[..., Result]) -> Callable[..., Result]:
     "Convert and check a function's arguments before it runs. Callers may then pass text for a path or a number."
-    checked = validate_call(function, config=RULES)
+    checked = validate_call(config=RULES)(function)
 
     @wraps(function)
     def explained(*positional: Any, **named: Any) -> Result:

@@ -52,7 +52,7 @@ class RunSpec:
             "recipe": _changed(asdict(self.recipe), asdict(Recipe())),
         }
         training = SYNTHESIS_REVISION if self.recipe.synthesis else TRAINING_REVISION
-        revisions = training, model_entry(self.model).revision_of(defaults | self.arguments)
+        revisions = training, model_entry(self.model).revision_of(defaults | self.arguments, self.recipe.loss)
         return digest([self.to_json() | stated, revisions])
 
     def key(self, fingerprint: str) -> str:

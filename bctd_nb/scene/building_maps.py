@@ -16,11 +16,24 @@ from rasterio.windows import Window
 from ..data.geo.grids import slices_within
 from ..data.geo.tracing import Tracer
 from ..data.pairs import UNKNOWN
+from ..inference.engines import Engine
 from .assembly import Blocks, Findings, label_raster
 from .outlines import outline_frame
 from .prediction import Block, Job, output_labels, scaled_window
 
 # %% ../../nbs/api/scene/building_maps.ipynb #d53d962a
+def _building_probabilities(engine: Engine, images: list[np.ndarray]) -> list[np.ndarray]:
+    "A map (H, W) for each image (bands, H, W)."
+    maps: list[np.ndarray] = []
+    size = 2 * engine.batch
+    for start in range(0, len(images), size):
+        own = images[start : start + size]
+        own += own[: len(own) % 2]  # an odd one out is paired with a copy
+        answers = engine.buildings(np.stack(own[::2]), np.stack(own[1::2]))
+        maps += list(answers.reshape(-1, *answers.shape[2:]))
+    return maps
+
+# %% ../../nbs/api/scene/building_maps.ipynb #0be9915d
 @dataclass(frozen=True)
 class BuildingJob(Job):
     "A job whose blocks hold a building probability for each date. With one date, they also hold its labels."
@@ -38,17 +51,6 @@ class BuildingJob(Job):
     def default_window(self) -> int:
         return self.engine.window if len(self.scene.dates) <= 6 else self.engine.window // 2
 
-    def _maps(self, images: list[np.ndarray]) -> list[np.ndarray]:
-        maps: list[np.ndarray] = []
-        size = 2 * self.engine.batch
-        for start in range(0, len(images), size):
-            own = images[start : start + size]
-            own += own[: len(own) % 2]  # an odd one out is paired with a copy
-            maps += list(
-                self.engine.buildings(np.stack(own[::2]), np.stack(own[1::2])).reshape(-1, *own[0].shape[1:])
-            )
-        return maps
-
     def predict(self, cores: Sequence[Window]) -> list[Block]:
         views = [self.scene.read(self.with_margin(core)) for core in cores]
         # Unseen ground is shown as mid grey, which looks less like a shadow or a roof than black or white.
@@ -58,7 +60,7 @@ class BuildingJob(Job):
             for image, seen in dates
             if seen.any()
         ]
-        maps = iter(self._maps(shown))
+        maps = iter(_building_probabilities(self.engine, shown))
         blocks = []
         for core, dates in zip(cores, views, strict=True):
             layers = [next(maps) if seen.any() else np.zeros(seen.shape, np.uint8) for _, seen in dates]

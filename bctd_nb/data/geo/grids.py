@@ -7,7 +7,7 @@ __all__ = ['PICTURE', 'move', 'apply', 'grown', 'slices_within', 'Grid', 'outlin
 
 # %% ../../../nbs/api/data/geo/grids.ipynb #8aad2cc4
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
 from math import ceil, floor
@@ -58,6 +58,15 @@ def slices_within(inner: Window, outer: Window) -> tuple[slice, slice]:
     return slice(top, top + inner.height), slice(left, left + inner.width)
 
 # %% ../../../nbs/api/data/geo/grids.ipynb #2fdba4fb
+def _ground_steps(grid: "Grid", places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    "The headings and lengths (2, N) of a step down and a step across, from places (N, 2) in pixels."
+    points = shapely.points(places + np.array([[[0, 0]], [[0, 1]], [[1, 0]]]))
+    degrees = shapely.get_coordinates(move(apply(grid.transform, points), grid.crs, CRS.from_epsg(4326)))
+    start, *ends = degrees.reshape(3, -1, 2)
+    headings, _, lengths = np.stack([Geod(ellps="WGS84").inv(*start.T, *end.T) for end in ends], 1)
+    return np.radians(headings), lengths
+
+# %% ../../../nbs/api/data/geo/grids.ipynb #f70a6b54
 @dataclass(frozen=True)
 class Grid:
     "A lattice of pixels on the map."
@@ -78,43 +87,28 @@ class Grid:
     @cached_property
     def outline(self) -> shapely.Polygon:
         "With points along its sides, which bend in another CRS."
-        return apply(
-            self.transform, shapely.box(0, 0, self.width, self.height).segmentize(max(self.shape) / 8)
-        )
-
-    def _steps(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The headings and lengths (2, N) of a step down and a step across, from places (N, 2) in pixels."
-        points = shapely.points(places + np.array([[[0, 0]], [[0, 1]], [[1, 0]]]))
-        degrees = shapely.get_coordinates(move(apply(self.transform, points), self.crs, CRS.from_epsg(4326)))
-        start, *ends = degrees.reshape(3, -1, 2)
-        headings, _, lengths = np.stack([Geod(ellps="WGS84").inv(*start.T, *end.T) for end in ends], 1)
-        return np.radians(headings), lengths
+        corners = shapely.box(0, 0, self.width, self.height).segmentize(max(self.shape) / 8)
+        return apply(self.transform, corners)
 
     def pixel_metres(self) -> tuple[float, float]:
         "The true length of a step down and a step across, at the centre. Needs a CRS."
-        down, across = self._steps(np.array([[self.width, self.height]]) / 2)[1][:, 0].tolist()
+        down, across = _ground_steps(self, np.array([[self.width, self.height]]) / 2)[1][:, 0].tolist()
         return down, across
 
     def pixel_areas(self, points: np.ndarray) -> np.ndarray:
         "The true square metres of a pixel at each of these points, which are given in pixels. Needs a CRS."
-        headings, lengths = self._steps(shapely.get_coordinates(points))
+        headings, lengths = _ground_steps(self, shapely.get_coordinates(points))
         return lengths.prod(0) * np.abs(np.sin(headings[0] - headings[1]))
 
     def part(self, window: Window) -> "Grid":
         "The same lattice over a window, which may reach outside."
-        return Grid(
-            self.crs,
-            self.transform @ Affine.translation(window.col_off, window.row_off),
-            window.height,
-            window.width,
-        )
+        transform = self.transform @ Affine.translation(window.col_off, window.row_off)
+        return Grid(self.crs, transform, window.height, window.width)
 
     def coarsened(self, down: float, across: float) -> "Grid":
         "The same ground, with pixels so many times larger."
         height, width = ceil(round(self.height / down, 6)), ceil(round(self.width / across, 6))
-        return replace(
-            self, transform=self.transform @ Affine.scale(across, down), height=height, width=width
-        )
+        return Grid(self.crs, self.transform @ Affine.scale(across, down), height, width)
 
     def covering(self, geometry: shapely.Geometry) -> Window:
         "The smallest window around a geometry in this grid's CRS."

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'SIDE', 'SCALES', 'FUSION_LABELS', 'HEAD_LABELS', 'PITCH', 'SKIPS', 'LATER_ONLY', 'network_diagram',
-           'overview', 'bctdnet_figure', 'attention_figure', 'nested_figure', 'snunet_figure', 'nestnet_figure',
-           'msf_figure', 'workflow_figure']
+           'bctdnet_figure', 'attention_figure', 'nested_figure', 'snunet_figure', 'nestnet_figure', 'msf_figure',
+           'workflow_figure']
 
 # %% ../../../nbs/api/experiments/figures/architectures.ipynb #8962db35
 from dataclasses import replace
@@ -26,7 +26,7 @@ from bctd_nb.experiments.figures.diagrams import (
     live_shapes,
     numbered,
 )
-from .style import PAGE_WIDTH, Plate
+from .style import Plate
 from ...models.baselines.nested_unet import node_places
 from ...models.bctdnet.fusion import InteractiveAttention
 from ...models.layers import STRIDES
@@ -74,14 +74,6 @@ def network_diagram(
     if entry.interpretation:
         caption.append("No code is public, so this is our interpretation.")
     return draw_diagram(title or entry.title, arrows, _shapes(network), caption)
-
-
-def overview(model: str, parts: dict[str, str]) -> Plate:
-    "A network's main stages in one line. `parts` maps each label to a module."
-    step = (PAGE_WIDTH - 1.4) / len(parts)
-    stages = [Box(label, 0.8 + step * place, 0, module=parts[label]) for place, label in enumerate(parts)]
-    change = Box("change", PAGE_WIDTH - 0.6, 0, "output", ".")
-    return network_diagram(model, from_both_dates(replace(stages[0], paired=True), *stages[1:], change))
 
 # %% ../../../nbs/api/experiments/figures/architectures.ipynb #9dceea83
 SCALES = (1.95, 3.3, 4.65, 6.0)  # the columns of strides 4 to 32

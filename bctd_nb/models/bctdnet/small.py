@@ -108,6 +108,17 @@ def _at_stride_2(layer: nn.Conv2d) -> nn.Sequential:
     return nn.Sequential(layer, nn.PixelShuffle(2))
 
 
+def _encoder(backbone: str | None, in_channels: int, pretrained: bool, coarse_stem: bool) -> tuple[Any, str]:
+    "The encoder, and its title in tables."
+    if not backbone:
+        return _trimmed_resnet(in_channels, pretrained, coarse_stem), f"trimmed {resnet_title(pretrained)}"
+    if coarse_stem:
+        raise InputError(
+            "coarse_stem applies to the trimmed ResNet only. Leave it out, or leave out backbone."
+        )
+    return backbone_pyramid(backbone, in_channels, pretrained, stages=3), backbone_title(backbone, pretrained)
+
+# %% ../../../nbs/api/models/bctdnet/small.ipynb #5b6dde04
 class SmallBCTDNet(ChangeNetwork):
     """The small network. It also returns each date's building logits.
 
@@ -138,25 +149,13 @@ class SmallBCTDNet(ChangeNetwork):
         self.task = task
         self.zoom = zoom
         self.flips = flips
-        if backbone and coarse_stem:
-            raise InputError(
-                "coarse_stem applies to the trimmed ResNet only. Leave it out, or leave out backbone."
-            )
-        encoder = (
-            backbone_pyramid(backbone, in_channels, pretrained, stages=3)
-            if backbone
-            else _trimmed_resnet(in_channels, pretrained, coarse_stem)
-        )
-        self.encoder_title = (
-            backbone_title(backbone, pretrained) if backbone else f"trimmed {resnet_title(pretrained)}"
-        )
+        encoder, self.encoder_title = _encoder(backbone, in_channels, pretrained, coarse_stem)
         self.pyramid = BuildingPyramid(encoder, context)
         self.bitemporal = SymmetricDecoder()
         width = WIDTHS[0]
         self.buildings = _at_stride_2(nn.Conv2d(width, 4, 1)) if subtraction else nn.Conv2d(width, 1, 1)
-        self.head = nn.Sequential(
-            _unbiased(width, 16), nn.ReLU(), *_at_stride_2(nn.Conv2d(16, 4, 1, bias=False))
-        )
+        self.head = nn.Sequential(_unbiased(width, 16), nn.ReLU())
+        self.head.extend(_at_stride_2(nn.Conv2d(16, 4, 1, bias=False)))
         self.gate = _at_stride_2(nn.Conv2d(width, 4, 1)) if subtraction else None
 
     def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
@@ -172,8 +171,6 @@ class SmallBCTDNet(ChangeNetwork):
             stood, stands = buildings.sigmoid().chunk(2)
             gained = 8 * self.gate(either).float().sigmoid() * (stands - stood)
             new, demolished = new + gained.relu(), demolished + (-gained).relu()
-        change = attribute_logits(
-            resize(torch.cat([new, demolished], 1).contiguous(), before.shape), self.task
-        )
+        both = resize(torch.cat([new, demolished], 1).contiguous(), before.shape)
         stood, stands = resize(buildings.contiguous(), before.shape).chunk(2)
-        return ChangeOutput(change, buildings_before=stood, buildings_after=stands)
+        return ChangeOutput(attribute_logits(both, self.task), buildings_before=stood, buildings_after=stands)
