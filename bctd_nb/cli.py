@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['app', 'Files', 'prepare', 'Name', 'Data', 'Overwrite', 'Metres', 'Side', 'SplitSeed', 'Review', 'demo', 'init',
            'detect', 'evaluate', 'town', 'folders', 'sensors', 'ms_hs_bcd', 'whu_mcd', 's2looking', 'train', 'export',
-           'reproduce', 'bench', 'main']
+           'compare', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/api/cli.ipynb #54b2ae39
 import io
@@ -305,6 +305,60 @@ def export(
     calibration = int8 and _call("data.catalogue:open_dataset", int8, data)
     return _call("inference.export:export_onnx", weights, out, calibration, overwrite)
 
+# %% ../nbs/api/cli.ipynb #f148e834
+@app.command(sort_key=7)
+def compare(
+    dataset: str,
+    /,
+    *,
+    models: str | None = None,
+    ablation: Literal["encoder", "fusion", "head", "bands"] | None = None,
+    out: Path | None = None,
+    seeds: str | None = None,
+    reference: str | None = None,
+    bands: str | None = None,
+    arguments: str | None = None,
+    recipe: str | None = None,
+    tile: int | None = None,
+    profile: str | None = None,
+    no_pretrained: bool = False,
+    data: Data = None,
+    dry_run: bool = False,
+    again: str | None = None,
+    palette: str | None = None,
+    devices: int | None = None,
+    scheduler: str | None = None,
+    tensorboard: Path | None = None,
+    overwrite: bool = False,
+) -> object:
+    """Compare networks, or run an ablation, on any dataset.
+
+    Args:
+        dataset: A prepared dataset's name, or a folder of tiles.
+        models: Registry names, such as unet,snunet,bctdnet.
+        ablation: Compare BCTDNet's variants, or one network on several band combinations.
+        out: The folder for the records, scores and figures (default: comparison).
+        seeds: How many seeds each row has (default: 1), or a list such as 3,4.
+        reference: The row that the others are set against.
+        bands: Band names or a combination. Separate several with /.
+        arguments: Such as width=16, for each network that takes them.
+        recipe: Changes to the profile's, such as epochs=10,learning_rate=1e-3.
+        tile: The side of the test tiles (default: the dataset's).
+        profile: Whose recipe and widths to start from: smoke, cpu (the default) or paper.
+        no_pretrained: Start from random weights.
+        dry_run: Check everything, and list the work and its cost.
+        again: The keys of runs that have a record but no weights, to train just those again.
+        palette: paper (green and red) or safe (for colour-blind readers).
+        devices: How many GPUs each run uses.
+        scheduler: The address of a Dask cluster to spread the runs over.
+        tensorboard: A folder for TensorBoard's event files.
+        overwrite: Also replace outputs that were edited or are not ours.
+    """
+    options = dict(locals())
+    options["pretrained"] = not options.pop("no_pretrained")
+    options["profile"] = profile and profile.lower()
+    return _call("experiments.compare:compare", **options)
+
 # %% ../nbs/api/cli.ipynb #f4774f3c
 @app.command(sort_key=9)
 def reproduce(
@@ -315,6 +369,7 @@ def reproduce(
     out: Path | None = None,
     no_train: bool = False,
     retrain: bool = False,
+    again: str | None = None,
     dry_run: bool = False,
     palette: str | None = None,
     devices: int | None = None,
@@ -329,6 +384,7 @@ def reproduce(
         out: Where records, tables and figures go.
         no_train: Only draw, from existing records.
         retrain: Train afresh, and compare with the records.
+        again: The keys of runs that have a record but no weights, to train just those again.
         dry_run: List the work and its cost.
         palette: paper (green and red) or safe (for colour-blind readers).
         devices: How many GPUs each run uses.

@@ -8,25 +8,43 @@ __all__ = ['demo', 'init']
 # %% ../../nbs/api/commands/demo.ipynb #e3938150
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from tqdm.auto import tqdm
+
+from ..overwriting import check_outputs, write_output
 from ..settings import resources
 
 
-def demo(out: str | Path = "demo") -> str:
-    "Detect changes in a generated town, and draw the papers' tables."
+def demo(out: str | Path = "demo", overwrite: bool = False) -> str:
+    """Detect changes in a generated town, and draw the papers' tables and figures from the committed records.
+
+    Args:
+        out: The folder to write into.
+        overwrite: Whether files that have been edited, or are not ours, may be replaced.
+    """
     # Imported here, so that `bctd init` starts at once.
     from bctd_nb.data.town import make_town
-    from bctd_nb.experiments.page import write_page, write_tables
+    from bctd_nb.experiments.exhibit import write_item
+    from bctd_nb.experiments.page import check_results, write_page
+    from bctd_nb.experiments.studies.items import all_items
     from bctd_nb.experiments.workspace import Workspace
     from bctd_nb.scene.detection import detect
 
-    before, after, _ = make_town(seed=0, side=1024).save(Path(out) / "town")
-    result = detect(before, after, out)
-    workspace = Workspace(
-        "cpu", data=Path(out) / "town", out=Path(out) / "papers"
-    )  # no datasets: records only
-    write_tables(workspace)
-    return f"In a generated town: {result}\nThe papers' tables: {write_page(workspace)}"
+    out = Path(out).expanduser()
+    town = [out / "town" / name for name in ("before.tif", "after.tif", "reference.tif")]
+    workspace = Workspace("cpu", data=out / "town", out=out / "papers")  # it holds no dataset
+    items = all_items()
+    check_outputs([*town, *(out / name for name in OUTPUTS)], overwrite)
+    check_results(items, workspace, overwrite)
+
+    with TemporaryDirectory() as scratch:
+        for made, path in zip(make_town(seed=0, side=1024).save(Path(scratch)), town, strict=True):
+            write_output(path, made.read_bytes())
+    print("In a generated town:", detect(*town[:2], out, overwrite=overwrite))
+    for name, item in tqdm(items.items(), "Drawing the papers", unit="item", leave=False, disable=None):
+        write_item(name, item, workspace)
+    return f"The papers' tables and figures: {write_page(workspace)}"
 
 
 def init(folder: str | Path = ".") -> str:
