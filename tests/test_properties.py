@@ -7,12 +7,12 @@ from hypothesis.extra.numpy import arrays
 from scipy import ndimage
 from sklearn.metrics import f1_score
 
-from bctd_nb.data.sampling.augment import Augmentation, augment
 from bctd_nb.data.geo.grids import PICTURE, Grid
+from bctd_nb.data.geo.tracing import Tracer
 from bctd_nb.data.labels import decode_typed
 from bctd_nb.data.pairs import Pair, colour_change, implied_footprints, reverse
+from bctd_nb.data.sampling.augment import Augmentation, augment
 from bctd_nb.data.splits import deal
-from bctd_nb.data.geo.tracing import Tracer
 from bctd_nb.experiments.records import decode_masks, encode_masks
 from bctd_nb.training.metrics import count_pixels, scores
 
@@ -53,7 +53,7 @@ def test_tracing_does_not_depend_on_the_blocks(mask, side):
     tracer = Tracer()
     for window in Grid(None, PICTURE, 12, 12).windows(side):
         tracer.add(mask[window.toslices()], window)
-    outlines = [outline for outline, _ in tracer.pieces()]
+    outlines = list(tracer.finish().outlines)
     assert sorted(shapely.area(outlines)) == sorted(np.bincount(ndimage.label(mask)[0].ravel())[1:])
     assert shapely.is_valid(outlines).all()
     assert np.array_equal(

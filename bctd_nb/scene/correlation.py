@@ -46,7 +46,7 @@ def offset_scores(first: View, second: View) -> np.ndarray:
     scores = scores - scores.mean((2, 3), keepdims=True)
     return scores / (scores.std((2, 3), keepdims=True) + 1e-3)
 
-# %% ../../nbs/api/scene/correlation.ipynb #f750d6b2
+# %% ../../nbs/api/scene/correlation.ipynb #667f9a9c
 def peak_offset(surface: np.ndarray) -> np.ndarray:
     "How far down and right the best offset of one surface of scores lies, in pixels."
     row, column = np.clip(np.unravel_index(surface.argmax(), surface.shape), 1, REACH - 1)
@@ -66,7 +66,7 @@ def score_at(scores: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     )
     return ndimage.map_coordinates(scores, np.concatenate([places, steps]), order=1, mode="nearest")
 
-# %% ../../nbs/api/scene/correlation.ipynb #eb1f2ab5
+# %% ../../nbs/api/scene/correlation.ipynb #6a9d6410
 def _allow_steps(scores: np.ndarray) -> np.ndarray:
     "For each offset, the best score within eight pixels of it, less a penalty for the distance."
     for axis in (-1, -2):
