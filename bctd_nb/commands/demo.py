@@ -30,12 +30,13 @@ def demo(out: str | Path = "demo", overwrite: bool = False) -> str:
     from bctd_nb.experiments.studies.items import all_items
     from bctd_nb.experiments.workspace import Workspace
     from bctd_nb.scene.detection import detect
+    from bctd_nb.scene.engine import CHANGES
 
     out = Path(out).expanduser()
     town = [out / "town" / name for name in ("before.tif", "after.tif", "reference.tif")]
     workspace = Workspace("cpu", data=out / "town", out=out / "papers")  # it holds no dataset
     items = all_items()
-    check_outputs([*town, *(out / name for name in OUTPUTS)], overwrite)
+    check_outputs([*town, *(out / name for name in CHANGES.files(formats=(), zones=False))], overwrite)
     check_results(items, workspace, overwrite)
 
     with TemporaryDirectory() as scratch:

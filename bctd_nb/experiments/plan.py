@@ -66,6 +66,7 @@ def describe_plan(specs: Sequence[RunSpec], work: Sequence[RunSpec], workspace: 
         state = "to train" if spec in work else "needs data"
         lines.append(f"{state:<11}{operations / 1e12:>12,.1f}{hours[-1]:>10,.2f}  {spec}")
     lines.append(
-        f"\n{len(specs)} runs. The {len(hours)} that are not finished would take roughly {np.nansum(hours):,.1f} hours on this machine."
+        f"\n{len(specs)} runs, of which {len(hours)} are unfinished. "
+        f"Those would take roughly {np.nansum(hours):,.1f} hours on this machine."
     )
     return "\n".join([*lines, *(f"Missing: {remedy}" for remedy in missing_data(specs, workspace))])

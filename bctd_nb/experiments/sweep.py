@@ -23,10 +23,9 @@ from .runs import check_run
 from .specs import RunSpec
 from .workspace import Workspace
 from ..models.cost import count_parameters
-from ..models.registry import create_model, model_entry
+from ..models.registry import create_model, needs_this_process
 from ..settings import load_settings
 from ..training.fit import Execution
-from ..training.objectives import objective
 from ..validation import UserPath, Words, validated
 
 
@@ -111,9 +110,8 @@ def _attempt(batches: list[list[RunSpec]], workspace: Workspace, training: Train
 
 
 def _stays_here(spec: RunSpec, training: Training) -> bool:
-    own_loss = getattr(objective(spec.recipe.loss, spec.model), "__module__", "") == "__main__"
-    own_network = getattr(model_entry(spec.model).build, "__module__", "") == "__main__"
-    return own_loss or own_network or bool(training.loggers or training.callbacks)
+    watched = bool(training.loggers or training.callbacks)
+    return watched or needs_this_process(spec.model, spec.arguments, spec.recipe.loss)
 
 # %% ../../nbs/api/experiments/sweep.ipynb #d7a4fa37
 def sweep(specs: Sequence[RunSpec], workspace: Workspace, training: Training | None = None) -> list[Failure]:

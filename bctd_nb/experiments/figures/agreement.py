@@ -63,7 +63,8 @@ def agreement_figure(*groups: ScoreTable, workspace: Workspace) -> Plate:
     figure.legend(handles=marker_keys, loc="outside lower center", ncols=len(networks))
     total = sum(len(group.rows) for group in groups)
     notes = [
-        f"Test F1 of {len(scores)} of the paper's {total} runs. A run below the diagonal scores less here than in print."
+        f"Test F1 of {len(scores)} of the paper's {total} runs.",
+        "A run below the diagonal scores less here than in print.",
     ]
     return Plate("Printed against measured F1", figure, notes + caveats(groups, workspace))
 

@@ -94,9 +94,9 @@ def run_caption(shared: Sequence[str], apart: Sequence[str], record: Record) -> 
     tiles = len(record.test["names"])
     blocks = len(set(record.test["blocks"]))
     split = "validation" if record.split == "val" else "test"
-    scored = f"{record.dataset['title']} is scored on {tiles:,} {split} tiles of {record.tile} px, in {blocks:,} blocks."
+    scored = f"{tiles:,} {split} tiles of {record.tile} px, in {blocks:,} blocks"
     opening = "Unless a row says otherwise" if any(apart) else "In every row"
-    return f"{scored} {opening}: {'; '.join(shared)}."
+    return f"{record.dataset['title']} is scored on {scored}. {opening}: {'; '.join(shared)}."
 
 # %% ../../../nbs/api/experiments/tables/notes.ipynb #96186c4b
 INTERPRETED = "† No public code: our interpretation of the published description."

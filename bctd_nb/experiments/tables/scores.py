@@ -170,7 +170,8 @@ def measured_block(
 def scores_caption(table: ScoreTable) -> str:
     "What the table's numbers are."
     averaged = AVERAGING_CAPTIONS[table.averaging]
-    return f"Scores are in per cent, with 95% intervals over spatial blocks. {averaged}, and the background never counts."
+    opening = "Scores are in per cent, with 95% intervals over spatial blocks."
+    return f"{opening} {averaged}, and the background never counts."
 
 
 def score_table(table: ScoreTable, workspace: Workspace) -> Table:
