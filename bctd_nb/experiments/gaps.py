@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from ..errors import InputError
 from .averaging import F1, run_resamples, run_scores
@@ -24,7 +25,7 @@ Runs = Sequence[Record]
 
 def signed(value: float) -> str:
     "A difference with its sign and one decimal. A true minus sign never ends a line."
-    return f"{value:+z.1f}".replace("-", "−")
+    return f"{round(value, 6) + 0.0:+.1f}".replace("-", "−")  # a rounding error has no sign
 
 
 class Gap(NamedTuple):
@@ -40,7 +41,7 @@ class Gap(NamedTuple):
         return f"[{signed(self.low)}, {signed(self.high)}]"
 
     def __str__(self) -> str:
-        return f"{signed(self.value)} {self.interval}"
+        return f"{signed(self.value)} {self.interval}".replace(" ", "\N{NO-BREAK SPACE}")
 
 # %% ../../nbs/api/experiments/gaps.ipynb #07a7b2df
 def _conditions(record: Record) -> tuple:
@@ -58,18 +59,17 @@ def _identity_but_for_seed(record: Record) -> str:
     return replace(spec, seed=0).identity if spec.identity == record.identity else record.key
 
 
-def seed_noise(record: Record, known: Runs, rule: str) -> float:
-    "The pooled standard deviation of F1 between seeds, among `known` runs like this one. NaN if none is repeated."
+def seed_noise(record: Record, known: Runs, rule: str) -> tuple[float, int]:
+    "The pooled standard deviation of F1 between seeds in the `known` runs like this one, and its degrees of freedom."
     groups = defaultdict(list)
     conditions = _conditions(record)
     for other in known:
         if _conditions(other) == conditions:
             groups[_identity_but_for_seed(other)].append(other)
     repeated = [[run_scores(run, rule)[F1] for run in runs] for runs in groups.values() if len(runs) > 1]
-    if not repeated:
-        return np.nan
+    freedom = sum(len(values) - 1 for values in repeated)
     squares = sum(np.var(values) * len(values) for values in repeated)
-    return float(np.sqrt(squares / sum(len(values) - 1 for values in repeated)))
+    return float(np.sqrt(squares / freedom)) if freedom else np.nan, freedom
 
 # %% ../../nbs/api/experiments/gaps.ipynb #71fe52b8
 def paired_gap(pairs: Sequence[tuple[Runs, Runs]], rule: str, known: Runs) -> Gap:
@@ -92,7 +92,7 @@ def paired_gap(pairs: Sequence[tuple[Runs, Runs]], rule: str, known: Runs) -> Ga
     resampled = weights @ [run_resamples(record, rule)[:, *F1] for record in records.values()]
     alike = {_conditions(record): record for record in records.values()}
     noise_of = {conditions: seed_noise(record, known, rule) for conditions, record in alike.items()}
-    noise = np.array([noise_of[_conditions(record)] for record in records.values()])
-    training = 1.96 * np.linalg.norm(weights * np.nan_to_num(noise))
+    noise, freedom = np.transpose([noise_of[_conditions(record)] for record in records.values()])
+    training = np.linalg.norm(weights * np.nan_to_num(stdtrit(freedom, 0.975) * noise))
     below, above = np.hypot(interval(resampled) - value, training)
     return Gap(float(value), float(value - below), float(value + above), float(noise.max()))

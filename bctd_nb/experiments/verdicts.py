@@ -59,11 +59,11 @@ def listed(parts: Iterable[str], last: str = "and") -> str:
     return f"{', '.join(others)} {last} {final}" if others else final
 
 # %% ../../nbs/api/experiments/verdicts.ipynb #ca5846b7
-def _interpretations(claim: Claim) -> list[str]:
-    "The titles of the interpreted networks that the claim sets against another network."
+def _interpretation(claim: Claim) -> str:
+    "The title of the first interpreted network that the claim sets against another network, if there is one."
     models = [row.model for pair in claim.pairs if pair[0].model != pair[1].model for row in pair]
-    entries = map(model_entry, dict.fromkeys(models))
-    return [entry.title for entry in entries if entry.interpretation and claim.about_originals]
+    titles = [entry.title for entry in map(model_entry, models) if entry.interpretation]
+    return titles[0] if titles and claim.about_originals else ""
 
 
 def _judge_claim(claim: Claim, table: ScoreTable, table_dataset: str, workspace: Workspace) -> Judgement:
@@ -82,8 +82,8 @@ def _judge_claim(claim: Claim, table: ScoreTable, table_dataset: str, workspace:
     facts = claim, workspace.title(name), gap, float(np.mean(printed))
     if name in table.untestable:
         return Judgement(*facts, NOT_TESTABLE, reason=table.untestable[name])
-    if interpreted := _interpretations(claim):
-        reason = f"our {listed(interpreted)} is an interpretation of a description, and cannot speak for the original"
+    if interpreted := _interpretation(claim):
+        reason = f"our {interpreted} is an interpretation, and cannot speak for the original"
         return Judgement(*facts, NOT_TESTED, reason=reason)
     if gap is None:
         return Judgement(*facts, NOT_MEASURED)
@@ -115,8 +115,8 @@ VERBS = {  # for one subject, and for several
 }
 
 
-def _clause(alike: Sequence[Judgement]) -> str:
-    "Claims that have the same outcome and share a side."
+def _clause(alike: Sequence[Judgement], previous: Sequence[Judgement]) -> str:
+    "Claims that have the same outcome and share a side. A subject that the `previous` clause had is not repeated."
     first = alike[0]
     subjects = list(dict.fromkeys(one.claim.better for one in alike))
     objects = list(dict.fromkeys(one.claim.worse for one in alike))
@@ -130,9 +130,12 @@ def _clause(alike: Sequence[Judgement]) -> str:
     if first.reason:
         claim = f"{listed(subjects)} beats {listed(objects)}"
         return f"the claim that {claim} is {first.outcome}{figures}: {first.reason}"
+    if {one.claim.better for one in previous} == {*subjects} and len(subjects) == 1:
+        subjects = ["it"]
     singular, plural = VERBS[first.outcome]
     verb = plural if len(subjects) > 1 else singular
-    return f"{listed(subjects)} {verb} {listed(objects, 'or' if first.outcome == 'undecided' else 'and')}{figures}"
+    conjunction = "or" if first.outcome in ("undecided", NOT_MEASURED) else "and"
+    return f"{listed(subjects)} {verb} {listed(objects, conjunction)}{figures}"
 
 
 def answer(judgements: Sequence[Judgement]) -> str:
@@ -146,7 +149,9 @@ def answer(judgements: Sequence[Judgement]) -> str:
             groups[one.outcome, one.reason, one.claim.worse if one_reference else one.claim.better].append(
                 one
             )
-        first, *others = map(_clause, groups.values())
+        first, *others = map(_clause, groups.values(), [[], *groups.values()])
         limit = " at this budget" if any(one.verdict != one.outcome for one in own) else ""
         sentences += [f"On {dataset}{limit}, {first}.", *(f"{capitalised(clause)}." for clause in others)]
+        if any(one.verdict != one.outcome and one.gap and np.isnan(one.gap.noise) for one in own):
+            sentences.append("The noise between seeds is unknown there, and could overturn a small gap.")
     return " ".join(sentences)

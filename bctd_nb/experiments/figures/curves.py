@@ -39,7 +39,7 @@ def shared_legend(figure: Figure) -> None:
     for axis in figure.axes:
         for handle, label in zip(*axis.get_legend_handles_labels(), strict=True):
             handles[label] = handle
-    columns = max(1, 120 // (max(map(len, handles)) + 7))  # as many as fit across the page
+    columns = max(1, 135 // (max(map(len, handles)) + 7))  # as many as fit across the page
     figure.legend(handles.values(), handles, loc="outside upper center", ncols=columns)
 
 

@@ -68,7 +68,7 @@ def gap_figure(*tables: ScoreTable, workspace: Workspace) -> Plate:
         _plot_gaps(axis, panel)
     axes[-1].set_xlabel("gap in F1 (points)")
 
-    notes = [gaps_caption(tables[0])]
+    notes = [gaps_caption(tables[0], workspace)]
     models = dict.fromkeys(row.model for table in tables for row in table.rows)
     if len(models) == 1 or not any(row.label == model_entry(row.model).title for row in tables[0].rows):
         notes.append(f"The runs are of {listed(model_entry(model).title for model in models)}.")

@@ -14,7 +14,7 @@ from scipy import ndimage
 from ...data.bands import GF1
 from ...data.pairs import DEMOLISHED, NEW, REVERSED, UNKNOWN, Pair, colour_change
 from .curves import unmeasured
-from .panels import ERROR_COLOURS, Panel, error_map, panel_figure
+from .panels import ERROR_COLOURS, Panel, error_map, groups_on_a_page, panel_figure
 from .style import PALETTES, Plate, house_style, placeholder
 from ..labels import changed_pixels, count_buildings, cut_tile, pair_name
 from ..records import Record, decode_masks
@@ -24,7 +24,7 @@ from ..verdicts import capitalised, listed
 from ..workspace import Workspace
 
 TILE_RULES = {
-    "typical": "The tiles lie at evenly spaced quantiles of true changed area, among those with any change.",
+    "typical": "The tiles lie at evenly spaced ranks of true changed area, in the upper half of those with change.",
     "dense": "These are the tiles with the most changed buildings.",
     "hard": "These tiles' true changes have the most outline for their area. The densest tiles are left out.",
     "worst": "These are the tiles with the most wrong pixels, summed over the rows.",
@@ -47,8 +47,10 @@ def pick_tiles(tiles: Sequence[Pair], rule: str, count: int = 4) -> list[str]:
     ]
     if rule == "typical":
         candidates.sort(key=lambda tile: -changed_pixels(tile.change).sum())
-        if len(candidates) > count:
-            candidates = [candidates[int((place + 0.5) / count * len(candidates))] for place in range(count)]
+        if len(candidates) > 2 * count:  # the lower half is mostly slivers, too small to see
+            candidates = [
+                candidates[int((place + 0.5) / count * len(candidates) / 2)] for place in range(count)
+            ]
     else:
         candidates.sort(key=lambda tile: -count_buildings(tile.change))
     if rule == "hard":
@@ -110,11 +112,12 @@ def prediction_figure(table: ScoreTable, workspace: Workspace, rule: str = "typi
     first = runs[0][1]
     task = first.dataset["task"]
     tiles = {tile.name: tile for tile in labels.tiles(first.split, first.test["names"], first.tile, task)}
-    count = 4 if len(runs) <= 4 else 3
     if rule == "worst":
-        picked = worst_tiles([record for _, record in runs], count)
+        picked = worst_tiles([record for _, record in runs])
     else:
-        picked = pick_tiles(list(tiles.values()), rule, count) or list(tiles)[:count]
+        picked = pick_tiles(list(tiles.values()), rule) or list(tiles)[:4]
+    imagery = bool(workspace.imagery and workspace.dataset(name))
+    picked = picked[: groups_on_a_page(len(runs) + (3 if imagery else 1))]
 
     groups = {}
     for tile in map(tiles.__getitem__, picked):
@@ -136,7 +139,7 @@ def prediction_figure(table: ScoreTable, workspace: Workspace, rule: str = "typi
     notes.append(TILE_RULES[rule])
     if absent := [row.name for row, records in found if not records]:
         notes.append(f"Not measured: {listed(absent)}.")
-    return Plate(table.title, figure, notes + caveats([table], workspace), imagery=bool(images))
+    return Plate(table.title, figure, notes + caveats([table], workspace), imagery=imagery)
 
 # %% ../../../nbs/api/experiments/figures/predictions.ipynb #600e9920
 @house_style()

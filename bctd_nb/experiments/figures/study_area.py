@@ -31,7 +31,7 @@ def area_figure(table_dataset: str, workspace: Workspace) -> Plate:
     side = facts["tile"] * (facts["gsd"] or 1) / 1000
     squares = side * (corners[:, None] + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]))
 
-    figure = page_figure(4.0)
+    figure = page_figure(3.5)
     by_split, by_change = figure.subplots(1, 2, sharex=True, sharey=True)
     for place, (split, title) in enumerate(SPLIT_TITLES.items()):
         own = squares[pairs.split == split]

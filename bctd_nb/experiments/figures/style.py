@@ -66,9 +66,11 @@ def series_look(place: int) -> dict[str, Any]:
 
 # %% ../../../nbs/api/experiments/figures/style.ipynb #c1036b6b
 def _with_palette(png: bytes) -> bytes:
-    picture = Image.open(io.BytesIO(png)).convert("RGB")
+    picture = Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
+    # Each colour is a mean of similar ones, which would leave the paper slightly grey.
+    picture.putpalette([255 if level > 251 else level for level in picture.getpalette() or []])
     buffer = io.BytesIO()
-    picture.quantize(256, Image.Quantize.FASTOCTREE).save(buffer, "png")
+    picture.save(buffer, "png")
     return buffer.getvalue()
 
 

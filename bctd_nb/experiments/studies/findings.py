@@ -20,7 +20,7 @@ from ..gaps import signed
 from ..published import printed_f1
 from ..rows import Row, ScoreTable
 from . import band_study, bctdnet
-from .items import BAND_QUESTIONS, BCTDNET_QUESTIONS, all_items
+from .items import BAND_QUESTIONS, BCTDNET_QUESTIONS, SECTIONS, all_items
 from ..tables.agreement import best_printed, printed_gaps
 from ..tables.audit import rule_signatures
 from ..tables.table import markdown
@@ -33,6 +33,7 @@ CLOSE = 3  # points of F1 within which we call a group of scores reproduced
 class Finding(NamedTuple):
     question: str
     answer: str
+    heading: str = ""  # of the findings that it belongs with
 
 
 def bctdnet_scores(workspace: Workspace) -> str:
@@ -62,27 +63,43 @@ def _by_rule(values: pd.Series | dict[str, float], form: Callable[[float], str] 
     return listed(f"{form(value)} {RULES[str(rule)]}" for rule, value in values.items())
 
 
+def _count(number: int) -> str:
+    return f"{('none', 'one', 'two', 'all')[number]} of the three rules"
+
+
+def _close_rules(gaps: pd.DataFrame) -> int:
+    "Under how many rules the mean distance from the printed scores is small."
+    return int((gaps.abs().mean() <= CLOSE).sum())
+
+
 def band_scores(workspace: Workspace) -> str:
     "How far our runs of the band study lie from its printed F1."
     gaps = printed_gaps(band_study.ALL_RUNS, workspace)
     if gaps.empty:
         return "None of its runs has been measured."
+    groups = {
+        group.title: printed_gaps(group, workspace)
+        for group in (band_study.FIVE_SIAMESE, *band_study.BY_SENSOR)
+    }
+    groups = {title: own for title, own in groups.items() if len(own)}
+    close = [_close_rules(own) > 0 for own in groups.values()]
+    verdict = "In part." if any(close) else "No."
+    if all(close) and len(gaps) == len(band_study.ALL_RUNS.rows):
+        verdict = "Yes."
     data = workspace.title(workspace.standing_for("ms-hs-bcd"))
     sentences = [
-        f"We have trained {len(gaps)} of its {len(band_study.ALL_RUNS.rows)} runs, on {data}.",
-        f"The paper does not say how it averages. Our F1 less the printed one is on average {_by_rule(gaps.mean())}.",
+        f"{verdict} We have trained {len(gaps)} of its {len(band_study.ALL_RUNS.rows)} runs, on {data}.",
+        "The paper does not say how it averages over tiles, so we compare under three rules.",
+        f"Our F1 less the printed one is on average {_by_rule(gaps.mean())}.",
     ]
-    if len(five := printed_gaps(band_study.FIVE_SIAMESE, workspace)) == len(band_study.SIAMESE):
-        close = sum(five.abs().mean() <= CLOSE)
-        verdict = f"within {CLOSE} points on average under {('none', 'one', 'two', 'all')[close]} of the three rules"
-        sentences.append(
-            f"Table 12's five Siamese networks are {verdict}, with mean gaps of {_by_rule(five.mean())}."
+    for title, own in groups.items():
+        span = f"mean gaps of {signed(own.mean().min())} to {signed(own.mean().max())}"
+        within = (
+            f"within {CLOSE} points under {_count(_close_rules(own))}"
+            if _close_rules(own)
+            else "not reproduced"
         )
-    for group in band_study.BY_SENSOR:
-        means = printed_gaps(group, workspace).mean()
-        if means.abs().min() > CLOSE:
-            span = f"{signed(means.min())} to {signed(means.max())}"
-            sentences.append(f"The scores under “{group.title}” are not reproduced by any rule ({span}).")
+        sentences.append(f"{title}: {within} ({span}).")
     return " ".join(sentences)
 
 # %% ../../../nbs/api/experiments/studies/findings.ipynb #e5e44071
@@ -127,10 +144,10 @@ def chosen_model(chosen: Row, workspace: Workspace) -> str:
             f"The chosen model has not been scored on the test tiles, so it cannot be set against {target}."
         )
     scores = {rule: mean_f1(records, rule) for rule in PLAUSIBLE_RULES}
-    above = ("none", "one", "two", "all")[sum(score > printed for score in scores.values())]
+    above = sum(score > printed for score in scores.values())
     return (
         f"On the test tiles the chosen model has an F1 of {_by_rule(scores, '{:.1f}'.format)}. "
-        f"That is above {target}, under {above} of the three rules. "
+        f"That is above {target}, under {_count(above)}. "
         f"Pooled, which the paper does not do, it scores {mean_f1(records, 'pooled'):.1f}."
     )
 
@@ -156,7 +173,7 @@ def findings(
         for name, (question, tables) in own.items():
             questions[section][name] = question, partial(_verdicts, tables)
     return {
-        name: Finding(question, find(workspace))
+        name: Finding(question, find(workspace), SECTIONS[section])
         for section, own in questions.items()
         if section in sections
         for name, (question, find) in own.items()

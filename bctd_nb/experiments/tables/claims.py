@@ -20,9 +20,11 @@ from ..verdicts import Judgement, capitalised, judge
 from ..workspace import Workspace
 
 
-def gaps_caption(table: ScoreTable) -> str:
+def gaps_caption(table: ScoreTable, workspace: Workspace) -> str:
     "What a gap is, in this table."
-    return f"Gaps are in points of F1, {RULES[table.averaging]}, with 95% paired intervals."
+    spec, *_ = workspace.specs(table.paper, table.datasets[0], table.rows[0])
+    split = "validation" if spec.recipe.score_on == "val" else "test"
+    return f"Gaps are in points of {split} F1, {RULES[table.averaging]}, with 95% paired intervals."
 
 
 def noise_notes(judgements: Sequence[Judgement]) -> list[str]:
@@ -35,11 +37,9 @@ def noise_notes(judgements: Sequence[Judgement]) -> list[str]:
                 f"The noise between seeds on {dataset} is unknown, so the gaps' intervals are too narrow."
             )
         else:
-            where = "where it is known" if np.isnan(noise).any() else "for every row"
-            size = f"{np.nanmax(noise):.1f} points"
-            notes.append(
-                f"The gaps' intervals include the noise between seeds on {dataset}, {size}, {where}."
-            )
+            size = f"a standard deviation of {np.nanmax(noise):.1f} points"
+            where = ", for the rows where it is known" if np.isnan(noise).any() else ""
+            notes.append(f"The gaps' intervals include the noise between seeds on {dataset}, {size}{where}.")
     return notes
 
 
@@ -66,7 +66,7 @@ def claims_table(*tables: ScoreTable, workspace: Workspace) -> Table:
         for one in judgements
     ]
     data = pd.DataFrame(lines, columns=["claim", "dataset", "gap", "low", "high", "verdict"])
-    caption = [gaps_caption(tables[0])]
+    caption = [gaps_caption(tables[0], workspace)]
     if not all(np.isnan(one.printed_gap) for one in judgements):
         caption.append("A published gap is the paper's, on its own data and at its own budget.")
     notes = [f"{capitalised(one.outcome)}: {one.reason}." for one in judgements if one.reason]

@@ -33,9 +33,7 @@ def hardware_of(records: Iterable[Record]) -> list[str]:
 
 
 def _phrase(name: str, value: object) -> str:
-    if isinstance(value, bool):
-        value = "on" if value else "off"
-    return f"{name.replace('_', ' ')} {'unset' if value is None else value}"
+    return f"{name.replace('_', ' ')}\N{NO-BREAK SPACE}{value}"
 
 
 def run_settings(records: Sequence[Record], arguments: Iterable[str]) -> dict[str, str]:
@@ -49,11 +47,11 @@ def run_settings(records: Sequence[Record], arguments: Iterable[str]) -> dict[st
         "encoder": encoder if encoder == "from scratch" else f"encoder: {encoder}",
     }
     values = default_arguments(spec.model) | spec.arguments
-    settings |= {f"argument {name}": _phrase(name, values[name]) for name in arguments if name in values}
+    settings |= {f"argument {name}": f"{name}={values[name]}" for name in arguments if name in values}
     settings["bands"] = f"bands {bands_name(first.dataset['bands'])}"
     settings["crops"] = f"{first.crops:,} crops of {spec.recipe.crop or first.dataset['tile']} px"
     settings |= {name: _phrase(name, value) for name, value in asdict(spec.recipe).items() if name != "crop"}
-    settings["loss"] = f"loss {entry.loss if spec.recipe.loss == 'original' else spec.recipe.loss}"
+    settings["loss"] = f"loss={entry.loss if spec.recipe.loss == 'original' else spec.recipe.loss}"
     settings["tile"] = f"scored in tiles of {first.tile} px"
     settings["seeds"] = "one seed" if len(records) == 1 else f"{len(records)} seeds"
     settings["hardware"] = f"trained on {listed(hardware_of(records))}"
@@ -115,13 +113,13 @@ def _marks(row: Row, records: Sequence[Record]) -> list[str]:
 
 def marked(text: str, row: Row, records: Sequence[Record] = ()) -> str:
     "A row's label or name, followed by the marks of its network."
-    return f"{text} {''.join(mark[0] for mark in _marks(row, records))}".strip()
+    return f"{text}\N{NO-BREAK SPACE}{''.join(mark[0] for mark in _marks(row, records))}".strip()
 
 
 def flagged_label(row: Row, records: Sequence[Record]) -> str:
     "A row's label with its marks, and with § if one of its runs raises a flag."
     label = marked(row.label, row, records)
-    return f"{label} §" if any(record.flags for record in records) else label
+    return f"{label}\N{NO-BREAK SPACE}§" if any(record.flags for record in records) else label
 
 
 def flag_notes(rows: Sequence[Row], found: Sequence[Sequence[Record]]) -> list[str]:
