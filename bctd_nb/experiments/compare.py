@@ -176,7 +176,7 @@ def compare(
         palette: "paper", or "safe" for colour-blind readers.
         dry_run: Whether to check everything and return a list of the work instead.
         overwrite: Whether outputs that have been edited, or are not ours, may be replaced.
-        training: `devices`, `scheduler`, `again`, `tensorboard`, `loggers` and `callbacks`: see `Training`.
+        training: `devices`, `scheduler`, `again`, `tensorboard`, `loggers`, `callbacks` and `progress`.
     """
     workspace = Workspace(profile, data, out, palette=palette, seeds=seeds or (0,), recipe=recipe)
     # No stand-in takes the place of the dataset that was asked for.

@@ -19,7 +19,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from ..errors import InputError, require_choice
 from .averaging import mean_f1
 from .exhibit import Item, tables_of
-from .studies.findings import Finding, as_markdown, findings
+from .studies.findings import Finding, as_markdown, best_trial, findings
 from .studies.items import all_items, select_items
 from .tables.notes import hardware_of
 from .tables.table import Table, markdown, markdown_block
@@ -52,6 +52,10 @@ class Quotes:
         require_choice("section", section, ["bctdnet", "ms-hs-bcd", "beyond"])
         return as_markdown(findings(self._workspace, [section])).data
 
+    def trials(self) -> str:
+        "Which trial of our own study did best."
+        return markdown(best_trial(self._item("beyond/ideas").needs[0].rows, self._workspace))
+
     def _table(self, name: str) -> Table:
         drawn = self._item(name).draw(self._workspace)
         if not isinstance(drawn, Table):
@@ -61,10 +65,6 @@ class Quotes:
     def table(self, name: str) -> str:
         "The blocks of a table, such as `claims/checks`."
         return "\n\n".join(map(markdown_block, self._table(name).blocks))
-
-    def caption(self, name: str) -> str:
-        "The caption of a table."
-        return markdown(" ".join(self._table(name).caption))
 
     def values(self, name: str) -> Any:
         "A table's CSV file, as a DataFrame."

@@ -41,10 +41,12 @@ def with_outputs(source: Path, executed: Path) -> str:
 
 
 def unused_records(workspace: Workspace) -> list[str]:
-    "The keys of the records that no item needs and that no JSON file in `results` names."
+    "The keys of the records that no item needs and that no JSON file beside `results/runs` names."
     specs = workspace.runs_of(tables_of(all_items().values()))
     used = {record.key for record in map(workspace.record, specs) if record}
-    cards = "".join(path.read_text(encoding="utf-8") for path in (resources() / "results").glob("*.json"))
+    results = resources() / "results"
+    others = set(results.rglob("[!.]*.json")) - set(results.glob("runs/*")) - set(results.glob(".page/**/*"))
+    cards = "".join(path.read_text(encoding="utf-8") for path in others)
     return [
         record.key for record in workspace.all_records if record.key not in used and record.key not in cards
     ]

@@ -39,6 +39,7 @@ class Training:
     tensorboard: UserPath | None = None  # each run gets a folder of event files in it
     loggers: Sequence[Logger] = ()
     callbacks: Sequence[Callback] = ()
+    progress: bool = True  # whether runs in this process show a progress bar and live curves
 
     def __post_init__(self) -> None:
         if self.scheduler and (self.loggers or self.callbacks):
@@ -49,7 +50,10 @@ class Training:
     @property
     def execution(self) -> dict[str, Any]:
         "Its fields of `Execution`."
-        return {name: getattr(self, name) for name in ("devices", "tensorboard", "loggers", "callbacks")}
+        return {
+            name: getattr(self, name)
+            for name in ("devices", "tensorboard", "loggers", "callbacks", "progress")
+        }
 
 # %% ../../nbs/api/experiments/sweep.ipynb #4e362adf
 class EpochLines(Callback):

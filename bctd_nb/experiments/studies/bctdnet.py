@@ -15,7 +15,7 @@ from functools import partial
 from ..rows import Claim, Row, ScoreTable, beats_the_rest
 from ...models.registry import model_entry
 
-OWN_LOSS = ("bctdnet", "bctdnet_s")  # the networks that the study trains with their own loss
+OWN_LOSS = ("bctdnet", "bctdnet_large", "bctdnet_s")  # the networks that the study trains with their own loss
 
 
 def comparison(model: str) -> Row:
