@@ -85,7 +85,9 @@ def save_labels(dataset: PackedDataset, records: Path) -> None:
 # %% ../../nbs/api/experiments/labels.ipynb #d9e150d8
 def _without_imagery(name: str, change: np.ndarray, *footprints: np.ndarray) -> Pair:
     no_image = np.empty((*change.shape, 0), np.uint8)
-    return Pair(name, no_image, no_image, change, *footprints)  # type: ignore[arg-type]
+    unknown = np.broadcast_to(np.uint8(UNKNOWN), change.shape)  # one byte, whatever the size
+    before, after = footprints or (unknown, unknown)
+    return Pair(name, no_image, no_image, change, before, after)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@
 __all__ = ['TRAINING_REVISION', 'SYNTHESIS_REVISION', 'TileSide', 'RunSpec']
 
 # %% ../../nbs/api/experiments/specs.ipynb #9bda2cde
+import json
 from dataclasses import asdict, field
 from functools import cached_property
 from typing import Annotated, Any
@@ -46,7 +47,7 @@ class RunSpec:
 
     def to_json(self) -> dict[str, Any]:
         "The spec as plain values. `RunSpec(**values)` gives it back."
-        values = asdict(self) | {"bands": list(self.bands)}
+        values = json.loads(json.dumps(asdict(self)))  # with lists for tuples, which papermill cannot pass on
         if self.tile is None:
             del values["tile"]
         return values

@@ -104,7 +104,7 @@ class Plate:
         picture = _render(self.figure, "png")
         return picture if self.imagery else _with_palette(picture)
 
-    def _around(self) -> tuple[str, str]:
+    def html_around(self) -> tuple[str, str]:
         "The HTML that stands above and below the picture."
         below = f'<p class="notes"><small>{escape(self.caption)}</small></p>'
         if self.answer:
@@ -112,14 +112,14 @@ class Plate:
         return f'<p class="title"><b>{escape(self.title)}</b></p>', below
 
     def _ipython_display_(self) -> None:
-        above, below = self._around()
+        above, below = self.html_around()
         picture = {"image/png": base64.b64encode(self.png).decode(), "text/plain": repr(self)}
         display({"text/html": above, "text/plain": self.title}, raw=True)
         display(picture, raw=True, metadata={"image/png": {"width": 800}})
         display({"text/html": below, "text/plain": f"{self.caption} {self.answer}".strip()}, raw=True)
 
     def to_html(self) -> str:
-        above, below = self._around()
+        above, below = self.html_around()
         source = base64.b64encode(self.png).decode()
         return f'{above}<img alt="{escape(self.title)}" src="data:image/png;base64,{source}">{below}'
 

@@ -130,6 +130,8 @@ def _latex_body(block: Block) -> Iterator[str]:
     for label, cells in block.lines:
         texts = [rf"\textbf{{{latex(cell.text)}}}" if cell.best else latex(cell.text) for cell in cells]
         for place, cell in enumerate(cells):
+            if block.columns[place].prose:
+                texts[place] = rf"\parbox[t]{{3.6cm}}{{\scriptsize\raggedright {texts[place]}\strut}}"
             if cell.interval:
                 below = rf"{{\scriptsize {latex(cell.interval)}}}"
                 texts[place] = rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{texts[place]}\\{below}\end{{tabular}}"
@@ -141,8 +143,7 @@ def _latex_block(block: Block) -> str:
     heading = rf"\textbf{{{latex(block.heading)}}}"
     if not block.lines:
         return rf"{heading}: {latex(block.absent)}\par\medskip"
-    prose = r">{\scriptsize\raggedright\arraybackslash}p{3.6cm}"
-    layout = "l" + "".join(prose if column.prose else "c" for column in block.columns)
+    layout = "l" + "".join("l" if column.prose else "c" for column in block.columns)
     lines = [rf"\adjustbox{{max width=\linewidth}}{{\begin{{tabular}}{{{layout}}}", r"\toprule"]
     if block.heading:
         lines.append(rf"\multicolumn{{{len(block.columns) + 1}}}{{l}}{{{heading}}} \\")
