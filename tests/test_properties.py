@@ -70,3 +70,15 @@ def test_every_split_is_filled_and_no_place_is_divided(places, seed):
     assert set(splits) == {"train", "val", "test"} and len(set(zip(places, splits, strict=True))) == len(
         set(places)
     )
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abcdefghijkl"), st.sampled_from([0, 0, 0, 1, 900]))),
+    st.integers(0, 99),
+)
+def test_change_reaches_every_split_that_it_can(tiles, seed):
+    places, changes = zip(*tiles, ("x", 0), ("y", 400), ("z", 2), strict=True)
+    splits = deal(places, seed, changes=changes)
+    changed = {(place, split) for place, split, amount in zip(places, splits, changes, strict=True) if amount}
+    assert {split for _, split in changed} == set(["train", "val", "test"][: len(changed)])
+    assert len(set(zip(places, splits, strict=True))) == len(set(places))
