@@ -25,7 +25,7 @@ from .studies import ablations
 from .studies.findings import Finding
 from .sweep import Training, raise_failures, runs_to_train, sweep
 from .tables.comparison import comparison_table
-from .workspace import Palette, Workspace, dataset_name
+from .workspace import Palette, Workspace
 from ..validation import Options, UserPath, validated_arguments
 
 
@@ -66,10 +66,10 @@ class Comparison:
 def _locate(dataset: Any, workspace: Workspace) -> tuple[str, tuple[str, ...]]:
     "The name by which every kernel finds the dataset, and the bands that it comes with."
     if isinstance(dataset, str | Path):
-        name = dataset_name(dataset)
+        name = workspace.locate(dataset)
         return name, tuple(workspace.require(name).info.bands)
     packed = open_dataset(dataset)
-    name = dataset_name(packed.path.parent)
+    name = workspace.locate(packed.path.parent)
     if packed.entries != workspace.require(name).entries:
         raise InputError(
             "compare needs a whole dataset, and this is part of one. Pack that part, and pass its folder."

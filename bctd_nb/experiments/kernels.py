@@ -49,7 +49,7 @@ def _kill_kernel(connection_file: str) -> None:
 
 
 class _ThoroughManager(AsyncKernelManager):
-    async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:
+    async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
         _kill_kernel(self.connection_file)
         await super().shutdown_kernel(now=True, restart=restart)
 

@@ -6,7 +6,7 @@
 __all__ = ['CURVES', 'shared_legend', 'unmeasured', 'history_figure', 'curves_figure', 'loss_figure']
 
 # %% ../../../nbs/api/experiments/figures/curves.ipynb #4395f885
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -50,7 +50,7 @@ def unmeasured(table: ScoreTable, workspace: Workspace) -> Plate:
 
 # %% ../../../nbs/api/experiments/figures/curves.ipynb #1c8b9338
 @house_style()
-def history_figure(rows: dict[str, Sequence[Record]]) -> Figure:
+def history_figure(rows: Mapping[str, Sequence[Record]]) -> Figure:
     "The loss and the validation F1, with a line for each label's runs."
     figure = page_figure(2.6 + 0.04 * len(rows))
     for axis, (column, title) in zip(figure.subplots(1, 2), CURVES.items(), strict=True):

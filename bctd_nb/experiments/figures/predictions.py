@@ -155,7 +155,9 @@ def sample_figure(table_dataset: str, workspace: Workspace) -> Plate:
     tile = labels.sample
     images = _images(workspace, name, "train", tile, facts["tile"])
     absent = "an image\n(not shown without\nthe dataset)"
-    ours = [*map(Panel, ("Before", "After"), images or [absent, absent])]
+    ours = [
+        Panel(date, images[place] if images else absent) for place, date in enumerate(("Before", "After"))
+    ]
     footprint_colours = {1: (255, 255, 255), UNKNOWN: PALETTES["paper"][UNKNOWN]}
     for date, footprints in zip(("before", "after"), tile.footprints, strict=True):
         ours.append(Panel(f"Buildings {date}", colour_change(footprints, footprint_colours)))

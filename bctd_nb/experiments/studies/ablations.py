@@ -24,7 +24,7 @@ from ..rows import Claims, Row, ScoreTable
 from . import bctdnet
 from ..tables.notes import bands_name
 from ..tables.scores import score_table
-from ..workspace import Workspace, dataset_name
+from ..workspace import Workspace
 from ...models.registry import default_arguments, list_models, model_entry
 from ...validation import Words, convert
 
@@ -146,7 +146,7 @@ def ablation_items(
         claims: What is claimed about them.
         workspace: It must have the data, or records of it.
     """
-    dataset = dataset_name(dataset)
+    dataset = workspace.locate(dataset)
     if not workspace.fingerprint(workspace.standing_for(dataset)):
         workspace.require(workspace.standing_for(dataset))
     table = next((table for table in printed if table.datasets == (dataset,)), None)

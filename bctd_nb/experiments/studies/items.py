@@ -95,7 +95,8 @@ def _bctdnet_items() -> Items:
         items |= _figure(
             8 + offset, f"Without and with extraction supervision, {place}", prediction_figure, extraction
         )
-    # The paper's last two figures are drawn on the second dataset, where the loop has ended.
+    heads, extraction = _numbered("bctdnet", 10, 12)
+    without_branches = replace(heads, rows=heads.rows[::2])
     items |= _figure(10, "The AAS in hard scenes", partial(prediction_figure, rule="hard"), without_branches)
     items |= _figure(
         11, "Extraction supervision in dense scenes", partial(prediction_figure, rule="dense"), extraction
@@ -178,7 +179,7 @@ def _beyond_items() -> Items:
 
 
 def _audit_items() -> Items:
-    checks = {
+    checks: dict[str, tuple[str, Callable]] = {
         "f1_and_iou": ("BCTDNet: F1 values that do not follow from their IoU", audit.f1_against_iou),
         "precision_and_recall": (
             "BCTDNet: F1 values that do not follow from precision and recall",

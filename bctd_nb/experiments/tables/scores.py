@@ -176,7 +176,7 @@ def scores_caption(table: ScoreTable) -> str:
 
 def score_table(table: ScoreTable, workspace: Workspace) -> Table:
     "A study's table from whatever records the workspace has. Its `data` holds every number."
-    blocks = []
+    blocks: list[Block] = []
     csv = []
     caption = [scores_caption(table)]
     notes = []
