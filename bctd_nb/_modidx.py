@@ -1365,6 +1365,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'bctd_nb/experiments/records.py'),
                                              'bctd_nb.experiments.records.ScoredTiles': ( 'api/experiments/records.html#scoredtiles',
                                                                                           'bctd_nb/experiments/records.py'),
+                                             'bctd_nb.experiments.records._as_lines': ( 'api/experiments/records.html#_as_lines',
+                                                                                        'bctd_nb/experiments/records.py'),
                                              'bctd_nb.experiments.records.decode_masks': ( 'api/experiments/records.html#decode_masks',
                                                                                            'bctd_nb/experiments/records.py'),
                                              'bctd_nb.experiments.records.encode_masks': ( 'api/experiments/records.html#encode_masks',

@@ -28,7 +28,7 @@ from .tables.comparison import comparison_table
 from .workspace import Palette, Workspace
 from ..validation import Options, UserPath, validated_arguments
 
-
+# %% ../../nbs/api/experiments/compare.ipynb #67dea5df
 @dataclass(frozen=True, repr=False)
 class Comparison:
     "What `compare` returns. A notebook shows its table."
@@ -91,7 +91,7 @@ def _rows(
         raise InputError("Say what to compare, as in --models unet,snunet or --ablation fusion.")
     return ablations.on_bands(models, combinations)
 
-
+# %% ../../nbs/api/experiments/compare.ipynb #b28f8693
 def _reference(rows: Sequence[Row], typed: str) -> str:
     "The label of the row that is typed, by its label or its network's name. By default, the first."
     labels = [row.label for row in rows]

@@ -28,7 +28,7 @@ def _count(model: str, build: str | Callable, bands: int, task: str, arguments: 
     except RuntimeError:  # a forward pass that looks at its values cannot run without any
         return np.nan
 
-
+# %% ../../nbs/api/experiments/costs.ipynb #d729821b
 def multiply_accumulates(
     model: str, arguments: dict[str, Any], bands: int, task: str, side: int = COST_SIDE
 ) -> float:

@@ -30,7 +30,7 @@ FILE_KINDS = {
     "figure": {".png": "PNG", ".pdf": "PDF", ".md": "Caption"},
 }
 
-
+# %% ../../nbs/api/experiments/exhibit.ipynb #35daf587
 @dataclass(frozen=True)
 class Item:
     "A table or a figure. `render` is called with the tables that it `needs`, and with `workspace=`."

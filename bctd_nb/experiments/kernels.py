@@ -24,7 +24,7 @@ from traitlets.config import Config
 
 from ..settings import resources
 
-
+# %% ../../nbs/api/experiments/kernels.ipynb #d54fbe4c
 @dataclass(frozen=True)
 class Failure:
     "Something that could not be done, and why."

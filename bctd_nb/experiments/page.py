@@ -24,7 +24,7 @@ def check_results(items: Mapping[str, Item], workspace: Workspace, overwrite: bo
     "Raise an `InputError` if drawing these items and their page would replace a file that is not ours."
     check_outputs([workspace.out / "index.html", *output_files(items, workspace)], overwrite)
 
-
+# %% ../../nbs/api/experiments/page.ipynb #3fa585d1
 def write_index(
     title: str, found: Sequence[Finding], items: Mapping[str, Item], workspace: Workspace
 ) -> Path:

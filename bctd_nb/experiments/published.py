@@ -29,7 +29,7 @@ def published_table(paper: str, number: int) -> pd.DataFrame:
     values = published_values()
     return values[(values.paper == paper) & (values.table == number)]
 
-
+# %% ../../nbs/api/experiments/published.ipynb #1d3b0a3e
 def printed_place(table_dataset: str, row: Row) -> tuple[str, str]:
     "The dataset and the row under which `published_values` would list a row of ours."
     return row.printed_as or (dataset_title(table_dataset), row.label)

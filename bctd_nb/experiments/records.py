@@ -26,7 +26,7 @@ from ..validation import convert, validated
 FORMAT_VERSION = 1
 Epoch = dict[str, int | float]  # its last step, loss, val_f1 and seconds
 
-
+# %% ../../nbs/api/experiments/records.ipynb #c3dfa7fe
 def encode_masks(masks: list[np.ndarray]) -> str:
     "Label maps as the base64 text of a compressed NumPy archive."
     buffer = io.BytesIO()
@@ -42,6 +42,12 @@ def decode_masks(text: str) -> list[np.ndarray]:
         shapes, labels = archive["shapes"], archive["labels"]
     ends = shapes.prod(1).cumsum()
     return list(map(np.reshape, np.split(labels, ends[:-1]), shapes))
+
+
+def _as_lines(fields: dict[str, Any]) -> str:
+    "JSON with one field on each line, so that a change to a record reads well in a diff."
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 class ScoredTiles(TypedDict):
@@ -109,10 +115,8 @@ class Record:
         return flags
 
     def save(self, folder: Path) -> None:
-        "Write `KEY.json`, with one field on each line."
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
-        lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in fields.items())
-        write_text(folder / f"{self.key}.json", "{\n" + ",\n".join(lines) + "\n}\n")
+        "Write `KEY.json`."
+        write_text(folder / f"{self.key}.json", _as_lines({"format_version": FORMAT_VERSION, **asdict(self)}))
 
 # %% ../../nbs/api/experiments/records.ipynb #c41a9701
 def load_record(path: Path) -> Record:

@@ -28,7 +28,7 @@ from ..overwriting import check_outputs, write_output
 from ..settings import load_settings
 from ..validation import UserPath, Words, validated_arguments
 
-
+# %% ../../nbs/api/experiments/reproduce.ipynb #0d1b0e80
 def compare_with_committed(specs: Sequence[RunSpec], fresh: Workspace) -> pd.DataFrame:
     "Pooled test F1 of each retrained run, beside its earlier record's."
     workspaces = {

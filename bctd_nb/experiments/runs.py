@@ -88,7 +88,7 @@ def weights_file(spec: RunSpec, fingerprint: str, work: Path) -> Path:
     "Where a run's weights are kept. Runs that differ only in the size of their scored tiles share them."
     return work / replace(spec, tile=None).key(fingerprint) / "model.safetensors"
 
-
+# %% ../../nbs/api/experiments/runs.ipynb #518e4b0c
 def _scored_record(spec: RunSpec, model: nn.Module, dataset: PackedDataset, history: History) -> Record:
     scored = dataset.split(spec.recipe.score_on)
     side = spec.tile or dataset.info.tile

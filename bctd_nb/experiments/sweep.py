@@ -28,7 +28,7 @@ from ..settings import load_settings
 from ..training.fit import Execution
 from ..validation import UserPath, Words, validated
 
-
+# %% ../../nbs/api/experiments/sweep.ipynb #d8de6966
 @validated
 class Training:
     "How a sweep is carried out. None of it changes what a run means."

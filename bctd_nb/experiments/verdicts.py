@@ -22,7 +22,7 @@ NOT_MEASURED = "not measured"
 NOT_TESTED = "not tested"
 NOT_TESTABLE = "not testable on this data"
 
-
+# %% ../../nbs/api/experiments/verdicts.ipynb #71eb90b6
 @dataclass(frozen=True)
 class Judgement:
     "One claim on one dataset."
@@ -94,7 +94,7 @@ def _judge_claim(claim: Claim, table: ScoreTable, table_dataset: str, workspace:
         return Judgement(*facts, "contradicted", final)
     return Judgement(*facts, "undecided", final)
 
-
+# %% ../../nbs/api/experiments/verdicts.ipynb #b1d82bb9
 def judge(tables: Iterable[ScoreTable], workspace: Workspace) -> list[Judgement]:
     "Every claim of the tables on each of their datasets, grouped by dataset."
     by_dataset: dict[str, dict[str, Judgement]] = defaultdict(dict)
@@ -137,7 +137,7 @@ def _clause(alike: Sequence[Judgement], previous: Sequence[Judgement]) -> str:
     conjunction = "or" if first.outcome in ("undecided", NOT_MEASURED) else "and"
     return f"{listed(subjects)} {verb} {listed(objects, conjunction)}{figures}"
 
-
+# %% ../../nbs/api/experiments/verdicts.ipynb #566b9681
 def answer(judgements: Sequence[Judgement]) -> str:
     "What the judgements come to, in a few sentences for each dataset."
     one_reference = len({one.claim.worse for one in judgements}) == 1

@@ -176,9 +176,7 @@ class Workspace(RowRecords):
     """A profile, the data on this machine and the records that exist.
 
     Args:
-        profile: A profile's name in `settings.ini`.
-        data: The folder of datasets, if not the one in `settings.ini`.
-        out: Where records, tables and figures go, if not the profile's folder.
+        profile: A profile's name in `settings.ini`. `data` and `out` replace that file's folders.
         fresh: Whether to ignore the committed records. New ones then go to `out/retrained`.
         palette: The colours of true change in figures: "paper", or "safe" for colour-blind readers.
         seeds: Seeds for every row, in place of the profile's.

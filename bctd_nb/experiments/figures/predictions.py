@@ -38,7 +38,7 @@ def _raggedness(change: np.ndarray) -> float:
         outline.sum() / (changed.sum() + 0.02 * changed.size)
     )  # the constant keeps a speck from winning
 
-
+# %% ../../../nbs/api/experiments/figures/predictions.ipynb #73013eab
 def pick_tiles(tiles: Sequence[Pair], rule: str, count: int = 4) -> list[str]:
     "The names of the tiles that a rule picks by their labels. Where both orders are scored, every second is reversed."
     names = {tile.name for tile in tiles}

@@ -34,7 +34,7 @@ PALETTES = {
 }
 MARKERS = "osD^vP<>X*h"
 
-
+# %% ../../../nbs/api/experiments/figures/style.ipynb #2bdf41d6
 @contextmanager
 def house_style() -> Iterator[None]:
     "Matplotlib's settings for our figures. Use it in a `with` block, or as a decorator."

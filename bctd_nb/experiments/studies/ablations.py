@@ -28,7 +28,7 @@ from ..workspace import Workspace
 from ...models.registry import default_arguments, list_models, model_entry
 from ...validation import Words, convert
 
-
+# %% ../../../nbs/api/experiments/studies/ablations.ipynb #1bc80dc8
 def _as_combinations(typed: Any) -> list[tuple[str, ...]]:
     if isinstance(typed, str):
         typed = typed.split("/")
@@ -90,7 +90,7 @@ def variant_rows(ablation: str, networks: Sequence[Row]) -> list[Row]:
         for row in (full, *others)
     ]
 
-
+# %% ../../../nbs/api/experiments/studies/ablations.ipynb #dc6f1e6a
 def on_bands(rows: Sequence[Row], combinations: dict[str, tuple[str, ...]]) -> list[Row]:
     "Each row on each combination."
     if len(combinations) < 2:

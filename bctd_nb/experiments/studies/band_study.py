@@ -24,7 +24,7 @@ MULTISOURCE_SETS = ("multi-4", "multi-10", "multi-12")
 BEST_SENTINEL = dict(zip(NETWORKS, ("s2-3", "s2-3", "s2-10", "s2-12", "s2-3", "s2-4"), strict=True))
 STUDY_RECIPE = {"reversal": False, "colour": 0.0, "select_by": "per_image"}
 
-
+# %% ../../../nbs/api/experiments/studies/band_study.ipynb #614b4fed
 def band_row(model: str, bands: str, label: str = "") -> Row:
     "One network on one band combination, with its authors' recipe. By default its label is the combination."
     original = {

@@ -29,7 +29,7 @@ from ..workspace import Workspace
 
 CLOSE = 3  # points of F1 within which we call a group of scores reproduced
 
-
+# %% ../../../nbs/api/experiments/studies/findings.ipynb #69183814
 class Finding(NamedTuple):
     question: str
     answer: str

@@ -43,7 +43,7 @@ SECTIONS = {
 }
 Items = dict[str, Item]
 
-
+# %% ../../../nbs/api/experiments/studies/items.ipynb #35bf7ffb
 def _table(number: int, title: str, render: Callable[..., Any], *needs: ScoreTable) -> Items:
     return {f"table{number:02}": Item("table", f"Table {number}. {title}", render, needs)}
 
@@ -130,7 +130,7 @@ def _band_listings() -> Items:
 def _workflow(workspace: Workspace) -> Plate:
     return architectures.workflow_figure("The workflow", len(band_study.NETWORKS), len(BAND_SETS))
 
-
+# %% ../../../nbs/api/experiments/studies/items.ipynb #3d6068c6
 def _band_study_items() -> Items:
     items = _band_listings()
     for table in band_study.TABLES:

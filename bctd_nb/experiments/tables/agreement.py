@@ -31,7 +31,7 @@ def printed_and_measured(table: ScoreTable, workspace: Workspace) -> pd.DataFram
             lines.append([row.model, printed, *(mean_f1(records, rule) for rule in PLAUSIBLE_RULES)])
     return pd.DataFrame(lines, columns=["model", "printed", *PLAUSIBLE_RULES])
 
-
+# %% ../../../nbs/api/experiments/tables/agreement.ipynb #537288d9
 def printed_gaps(table: ScoreTable, workspace: Workspace) -> pd.DataFrame:
     "Our F1 less the printed one, with a line for each trained row and a column for each rule."
     scores = printed_and_measured(table, workspace)

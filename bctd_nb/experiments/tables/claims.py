@@ -26,7 +26,7 @@ def gaps_caption(table: ScoreTable, workspace: Workspace) -> str:
     split = "validation" if spec.recipe.score_on == "val" else "test"
     return f"Gaps are in points of {split} F1, {RULES[table.averaging]}, with 95% paired intervals."
 
-
+# %% ../../../nbs/api/experiments/tables/claims.ipynb #38bd958e
 def noise_notes(judgements: Sequence[Judgement]) -> list[str]:
     "For each dataset, whether the noise between seeds is in the intervals."
     notes = []

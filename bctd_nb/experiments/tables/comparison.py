@@ -32,7 +32,7 @@ def _line(row: Row, records: Sequence[Record], kind: str, metric: str, *values: 
     value, low, high = [*np.round(values, 3), None, None][:3]
     return records[0].dataset["title"], row.label, kind, metric, "measured", value, low, high, keys
 
-
+# %% ../../../nbs/api/experiments/tables/comparison.ipynb #4c76de3c
 def _gaps(table: ScoreTable, found: Found, judgements: Sequence[Judgement]) -> Further:
     gaps = {one.claim.pairs[0][0].label: one.gap for one in judgements}
     cells = []

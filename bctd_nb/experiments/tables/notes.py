@@ -31,7 +31,7 @@ def hardware_of(records: Iterable[Record]) -> list[str]:
     "The processors and GPUs that trained these runs."
     return sorted({record.environment["hardware"].partition(",")[0] for record in records})
 
-
+# %% ../../../nbs/api/experiments/tables/notes.ipynb #56e431d1
 def _phrase(name: str, value: object) -> str:
     return f"{name.replace('_', ' ')}\N{NO-BREAK SPACE}{value}"
 
@@ -121,7 +121,7 @@ def flagged_label(row: Row, records: Sequence[Record]) -> str:
     label = marked(row.label, row, records)
     return f"{label}\N{NO-BREAK SPACE}§" if any(record.flags for record in records) else label
 
-
+# %% ../../../nbs/api/experiments/tables/notes.ipynb #0f331580
 def flag_notes(rows: Sequence[Row], found: Sequence[Sequence[Record]]) -> list[str]:
     "What each § stands for."
     labels: dict[tuple[str, str], dict[str, None]] = {}

@@ -40,7 +40,7 @@ AVERAGING_CAPTIONS = {
 }
 CsvLine = tuple[object, ...]
 
-
+# %% ../../../nbs/api/experiments/tables/scores.ipynb #f2b6a7ff
 class Measure(NamedTuple):
     "One column of scores."
 

@@ -33,7 +33,7 @@ class Cell(NamedTuple):
 
 Line = tuple[str, list[Cell]]  # a label and its cells
 
-
+# %% ../../../nbs/api/experiments/tables/table.ipynb #39be2b9e
 @dataclass(frozen=True)
 class Block:
     "A heading, columns and lines. A line with no cells, or a block with no lines, shows `absent`."
@@ -138,7 +138,7 @@ def _latex_body(block: Block) -> Iterator[str]:
         absent = rf"\multicolumn{{{len(block.columns)}}}{{c}}{{{latex(block.absent)}}}"
         yield _latex_row([latex(label), *(texts or [absent])])
 
-
+# %% ../../../nbs/api/experiments/tables/table.ipynb #26eef22f
 def _latex_block(block: Block) -> str:
     heading = rf"\textbf{{{latex(block.heading)}}}"
     if not block.lines:
