@@ -139,7 +139,7 @@ class Plate:
             ".md": "\n\n".join(parts) + "\n",
         }
 
-
+# %% ../../../nbs/api/experiments/figures/style.ipynb #510099bd
 def placeholder(title: str, reason: str) -> Plate:
     "What stands where a figure cannot be drawn. Its caption gives the reason."
     figure = page_figure(0.4)
