@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from bctd_nb.scene.detection import detect, find_buildings
     from bctd_nb.training.objectives import register_loss
 
+# %% ../nbs/api/package.ipynb #70fdb8fa
 _MODULES = {
     "detect": "scene.detection",
     "find_buildings": "scene.detection",

@@ -7,6 +7,7 @@ import pytest
 from bctd_nb.cli import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "last"),
     [

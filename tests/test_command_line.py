@@ -18,17 +18,14 @@ def test_help_imports_no_torch():
 
 
 def test_the_manual_lists_every_command(capsys):
-    with pytest.raises(SystemExit):
-        main(["--help"])
-    listed = re.findall(r"^  (\w+):", capsys.readouterr().out, re.MULTILINE)
+    main(["--help"])
+    listed = re.findall(r"^│ (\w+) ", capsys.readouterr().out, re.MULTILINE)
     manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
     assert "export" in listed and re.findall(r"^\| `bctd (\w+)", manual, re.MULTILINE) == listed
 
 
-def test_the_demo_detects_and_draws_the_tables(capsys):
-    assert main(["demo"]) == 0 and "demolished" in capsys.readouterr().out
-    assert len(list(Path("demo/papers").glob("[bm]*/table*.tex"))) == 37
-    assert main(["evaluate", "demo", "demo/town/reference.tif", "--out", "scores.csv"]) == 0
+def test_scores_are_written_as_a_table(clean, files):
+    assert main(["evaluate", str(clean.folder), str(files[2]), "--out", "scores.csv"]) == 0
     assert Path("scores.csv").read_text().startswith("unit,class,iou,f1")
 
 

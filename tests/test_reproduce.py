@@ -341,16 +341,13 @@ def test_changed_data_never_reuses_a_record():
     assert Workspace("tiny").record(spec) is None
 
 
-def test_only_an_edited_copy_of_a_notebook_is_used(monkeypatch):
+def test_only_an_edited_copy_of_a_notebook_is_used():
     packaged = ROOT / "nbs/paper/audit.ipynb"
     old = own_copy("audit", lambda text: text.replace("Exhibit", "AnOldName"))
     assert notebooks.paper_notebook("audit") == old
 
     # The same copy is passed over once it is known to be a release's, even after papermill has run it in place.
-    Path("released.json").write_text(
-        json.dumps({"0.0": {"nbs/paper/audit.ipynb": notebooks.source_hash(old)}})
-    )
-    monkeypatch.setattr(notebooks, "files", lambda package: Path())
+    Path(notebooks.COPIED).write_text(json.dumps({"nbs/paper/audit.ipynb": notebooks.source_hash(old)}))
     notebook = nbformat.read(old, as_version=4)
     injected = nbformat.v4.new_code_cell(
         "# Parameters\nonly = 'audit'", metadata={"tags": ["injected-parameters"]}

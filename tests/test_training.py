@@ -60,7 +60,9 @@ def test_weight_averaging_keeps_the_running_mean(dataset, monkeypatch):
 def test_a_trial_s_record_holds_no_test_tile(dataset):
     spec = RunSpec("synthetic", "snunet", {"width": 4}, replace(SHORT, score_on="val"))
     record = train_run(spec, dataset, Path("runs"), Path("work"), progress=False)
-    assert {name.split("@")[0] for name in record.test.names} == {pair.name for pair in dataset.split("val")}
+    assert {name.split("@")[0] for name in record.test["names"]} == {
+        pair.name for pair in dataset.split("val")
+    }
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(dataset, monkeypatch):
@@ -117,7 +119,7 @@ def test_two_processes_count_every_tile_once(dataset):
         < record.val_f1
         == pytest.approx(scores(np.array(count_tiles(model, odd.split("val")).counts))[-1, 1], abs=0.05)
     )
-    assert len(set(record.test.names)) == len(record.test.names) == 4
+    assert len(set(record.test["names"])) == len(record.test["names"]) == 4
     assert record.counts[:, 0, ::2].sum() == odd.statistics()["test"]["new"]
 
 
@@ -140,8 +142,8 @@ assert fit(create_model("bctdnet_s"), dataset, Recipe(epochs=1, steps=1, crop=64
 def test_committed_records_are_current_and_whole(record):
     """Fails if a default or a revision changes under a committed record."""
     assert RunSpec(**record.spec).key(record.dataset["fingerprint"]) == record.key
-    masks = decode_masks(record.test.masks)
-    assert len(masks) == len(record.counts) == len(record.test.blocks)
+    masks = decode_masks(record.test["masks"])
+    assert len(masks) == len(record.counts) == len(record.test["blocks"])
     for bit in range(record.counts.shape[1]):
         predicted = [np.count_nonzero(mask >> bit & 1) for mask in masks]
         assert predicted == record.counts[:, bit, :2].sum(1).tolist()
