@@ -19,6 +19,9 @@ website:
           - manual/detect.md
           - manual/model-card.md
           - manual/datasets.md
+          - manual/compare.md
+          - manual/networks.md
+          - manual/pytorch.md
           - manual/studies.md
           - manual/results.md
           - manual/method.md

@@ -13,7 +13,7 @@ from bctd_nb.cli import main
     [
         ("forward", "bctdnet_s in 8 bits"),
         ("scene", "your own bctdnet_s"),
-        ("products", "accurate"),
+        ("products", "bctdnet"),
         ("training", "as training runs it"),
         ("others", "reproduce one table"),
     ],

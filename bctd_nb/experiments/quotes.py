@@ -19,6 +19,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from ..errors import InputError, require_choice
 from .averaging import mean_f1
 from .exhibit import Item, tables_of
+from .shipped.card import TABLES
 from .studies.findings import Finding, as_markdown, best_trial, findings
 from .studies.items import all_items, select_items
 from .tables.notes import hardware_of
@@ -87,6 +88,13 @@ class Quotes:
     def stored(self, file: str) -> Any:
         "The content of a JSON file in `results`, such as `model_card.json`."
         return json.loads((resources() / "results" / file).read_bytes())
+
+    def card(self, name: str) -> str:
+        "One of the model card's tables, such as `buildings`."
+        require_choice("table", name, TABLES)
+        table = TABLES[name](self.stored("model_card.json")).astype(str)
+        lines = [["", *table.columns], ["---", *["--:"] * table.shape[1]], *table.itertuples()]
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 # %% ../../nbs/api/experiments/quotes.ipynb #329e44f5
 SPAN = re.compile(r"(<!-- quote: (.*?) -->)(?:(?!<!-- quote).)*?(<!-- /quote -->)", re.DOTALL)

@@ -21,7 +21,7 @@ from jinja2 import Environment
 from ..data.geo.grids import Grid
 from ..data.geo.vectors import polygons_on, read_features, write_layer
 from ..errors import InputError
-from ..files import write_text
+from ..files import spreadsheet, write_text
 from .outlines import NOT_OBSERVED, places_of
 
 TYPE_COLOURS = {
@@ -77,14 +77,10 @@ def write_geopackage(layer: geopandas.GeoDataFrame, path: Path, types: Sequence[
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
     "Write a table for a spreadsheet, with an apostrophe before any text that it would run."
-
-    def as_text(value: object) -> object:
-        return (
-            f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t")) else value
-        )
-
-    text = table.select_dtypes(exclude=["number", "bool", "datetime"]).map(as_text)
-    write_text(path, table.assign(**text).rename(columns=as_text).to_csv(index=False, lineterminator="\n"))
+    text = table.select_dtypes(exclude=["number", "bool", "datetime"]).map(spreadsheet)
+    write_text(
+        path, table.assign(**text).rename(columns=spreadsheet).to_csv(index=False, lineterminator="\n")
+    )
 
 
 def write_format(layer: geopandas.GeoDataFrame, path: Path) -> None:

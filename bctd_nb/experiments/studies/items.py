@@ -56,7 +56,8 @@ def _diagram(number: int, title: str, draw: Callable[..., Plate], model: str) ->
     "A network as the profile trains it."
 
     def render(workspace: Workspace) -> Plate:
-        return draw(title, profile_arguments(model, workspace.profile))
+        profile = workspace.profile
+        return draw(title, profile_arguments(model, profile) | {"pretrained": profile.pretrained})
 
     return _figure(number, title, render)
 
