@@ -11,8 +11,9 @@ from helpers import ROOT
 
 from bctd_nb import create_model, load_model, open_dataset
 from bctd_nb.data.packed import DatasetInfo, pack
-from bctd_nb.data.pairs import DEMOLISHED, REVERSED, Pair
+from bctd_nb.data.pairs import DEMOLISHED, REVERSED, UNKNOWN, Pair
 from bctd_nb.errors import InputError
+from bctd_nb.experiments.labels import labels_file, load_labels
 from bctd_nb.experiments.records import decode_masks, load_records
 from bctd_nb.experiments.runs import train_run
 from bctd_nb.experiments.specs import RunSpec
@@ -144,6 +145,9 @@ def test_committed_records_are_current_and_whole(record):
     assert RunSpec(**record.spec).key(record.dataset["fingerprint"]) == record.key
     masks = decode_masks(record.test["masks"])
     assert len(masks) == len(record.counts) == len(record.test["blocks"])
+    labels = load_labels(labels_file(ROOT / "results/runs", record.dataset["fingerprint"]))
+    tiles = labels.tiles(record.split, record.test["names"], record.tile, record.dataset["task"])
+    known = [mask[tile.change != UNKNOWN] for mask, tile in zip(masks, tiles, strict=True)]
     for bit in range(record.counts.shape[1]):
-        predicted = [np.count_nonzero(mask >> bit & 1) for mask in masks]
+        predicted = [np.count_nonzero(mask >> bit & 1) for mask in known]
         assert predicted == record.counts[:, bit, :2].sum(1).tolist()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -45,7 +45,8 @@ def save_model(model: nn.Module, path: Path, half: bool = False, **card: Any) ->
             dtype = torch.float16 if half and tensor.ndim > 1 else tensor.dtype
             tensors[name] = tensor.to("cpu", dtype, copy=True).contiguous()
     with atomic_path(path) as partial:
-        save_file(tensors, partial, described.to_metadata())
+        # `save_file` would leave it unreadable to the other users of a shared machine.
+        partial.write_bytes(save(tensors, described.to_metadata()))
 
 # %% ../../nbs/api/models/checkpoints.ipynb #90b585bc
 def load_model(path: str | Path | None = None) -> nn.Module:

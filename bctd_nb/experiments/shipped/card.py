@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Card', 'SCORES', 'TABLES', 'change_table', 'composed_table', 'building_table', 'unchanged_table', 'register_table',
-           'outline_table', 'confidence_table']
+           'outline_table', 'confidence_table', 'as_markdown_table']
 
 # %% ../../../nbs/api/experiments/shipped/card.ipynb #e092fca3
 from collections.abc import Callable
@@ -103,3 +103,9 @@ TABLES: dict[str, Callable[[Card], pd.DataFrame]] = {
     "outlines": outline_table,
     "confidence": confidence_table,
 }
+
+# %% ../../../nbs/api/experiments/shipped/card.ipynb #d258b947
+def as_markdown_table(table: pd.DataFrame) -> str:
+    "The table as the manual shows it."
+    lines = [["", *table.columns], ["---", *["--:"] * table.shape[1]], *table.astype(str).itertuples()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

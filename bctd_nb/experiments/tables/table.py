@@ -127,7 +127,7 @@ def _latex_body(block: Block) -> Iterator[str]:
         texts = [rf"\textbf{{{latex(cell.text)}}}" if cell.best else latex(cell.text) for cell in cells]
         for place, cell in enumerate(cells):
             if block.columns[place].prose:
-                texts[place] = rf"\parbox[t]{{3.6cm}}{{\scriptsize\raggedright {texts[place]}\strut}}"
+                texts[place] = rf"\parbox[t]{{4.2cm}}{{\scriptsize\raggedright {texts[place]}\strut}}"
             if cell.interval:
                 below = rf"{{\scriptsize {latex(cell.interval)}}}"
                 texts[place] = rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{texts[place]}\\{below}\end{{tabular}}"
