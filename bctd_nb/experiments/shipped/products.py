@@ -42,7 +42,7 @@ def changes_of(
         else:
             before.to_file(earlier)
         later = write_raster(Path(folder, "after.tif"), after, crs=CRS, transform=TRANSFORM)
-        settings = {"weights": weights, "bands": "1,2,3", "progress": False} | options
+        settings: dict[str, Any] = {"weights": weights, "bands": "1,2,3", "progress": False} | options
         return detect(earlier, later, Path(folder, "out"), **settings).changes
 
 # %% ../../../nbs/api/experiments/shipped/products.ipynb #73f4beac
