@@ -77,8 +77,17 @@ def test_a_register_keeps_its_own_rows(name, crs, east, register, built, files):
     assert layer.id.tolist() == gone.id.tolist() and set(layer.register_Type) == {"house"}
     assert shapely.equals_exact(layer.normalize().to_numpy(), gone.normalize().to_numpy(), 0.01).all()
     assert count_buildings(of_type(result, "new").geometry, built).tolist() == [len(built), 0, 0]
-    assert result.summary["register"]["offset"]["right_m"] == pytest.approx(east, abs=0.7)
+    offset = result.summary["register"]["offset"]
+    assert offset["right_m"] == pytest.approx(east, abs=0.7) and offset["reliable"] and not offset["varies"]
     assert set(np.unique(read_raster("out/change.tif"))) == {0, 1, 2}
+
+
+def test_a_few_footprints_are_not_moved_onto_other_houses(register, files):
+    for number in register.index[register.gone][:6]:
+        register.loc[[number]].to_file("one.gpkg")
+        result = detect("one.gpkg", files[1], "out", progress=False)
+        assert result.summary["register"]["offset"]["right_m"] == 0
+        assert len(of_type(result, "demolished")) == 1
 
 
 def test_hidden_and_outlying_footprints_are_not_observed(register, town):

@@ -7,7 +7,6 @@ import geopandas
 import numpy as np
 import pytest
 import rasterio
-import shapely
 from helpers import disagreement, geotiff, labels_of
 
 from bctd_nb import detect
@@ -28,7 +27,7 @@ from bctd_nb.training.metrics import ratios
 def test_joplin_runs_as_delivered(samples):
     result = detect(samples / "joplin/pre", samples / "joplin/post", "out", progress=False)
     demolished = result.changes[result.changes["type"] == "demolished"]
-    ground = shapely.union_all(open_imagery(samples / "joplin/pre").outlines)
+    ground = open_imagery(samples / "joplin/pre").footprint
     assert result.changes.crs.to_epsg() == 26915 and result.changes.within(ground.buffer(0.01)).all()
     assert len(demolished) > 3 * (result.changes["type"] == "new").sum()  # it was a tornado
 

@@ -19,7 +19,7 @@ from ..data.pairs import UNKNOWN
 from ..inference.engines import Engine
 from .assembly import Blocks, Findings, label_raster
 from .outlines import outline_frame
-from .prediction import Block, Job, output_labels, scaled_window
+from .prediction import UNSEEN_GREY, Block, Job, output_labels, scaled_window
 
 # %% ../../nbs/api/scene/building_maps.ipynb #d53d962a
 def _building_probabilities(engine: Engine, images: list[np.ndarray]) -> list[np.ndarray]:
@@ -53,9 +53,8 @@ class BuildingJob(Job):
 
     def predict(self, cores: Sequence[Window]) -> list[Block]:
         views = [self.scene.read(self.with_margin(core)) for core in cores]
-        # Unseen ground is shown as mid grey, which looks less like a shadow or a roof than black or white.
         shown = [
-            np.where(seen, np.moveaxis(image, -1, 0), np.uint8(110))
+            np.where(seen, np.moveaxis(image, -1, 0), UNSEEN_GREY)
             for dates in views
             for image, seen in dates
             if seen.any()

@@ -148,7 +148,7 @@ def assemble_register(register: geopandas.GeoDataFrame, job: Job, blocks: Blocks
             raster.write(block.probabilities[0], 1, window=core)
         listed = partial(_register_view, register.geometry, grid)
         offset = measure_offset(
-            partial(_map_view, raster), listed, grid.shape, blocks_on(grid, scene.ground)[0]
+            partial(_map_view, raster), listed, grid.shape, blocks_on(grid, scene.ground)[0], maps=True
         )
         on_image = _moved_onto_image(pixels[near], offset)
         seen_share, probability = np.zeros((2, len(register)))
