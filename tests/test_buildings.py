@@ -1,5 +1,8 @@
 """One image, a register and a series."""
 
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import geopandas
@@ -12,6 +15,7 @@ from scipy.ndimage import maximum_filter
 
 from bctd_nb import create_model, detect, evaluate, find_buildings
 from bctd_nb.cli import main
+from bctd_nb.commands.bench.inputs import cut_into_tiles
 from bctd_nb.data.geo.matching import count_buildings
 from bctd_nb.data.rasters import read_raster
 from bctd_nb.data.town import CRS, TRANSFORM
@@ -54,6 +58,13 @@ def test_the_buildings_of_one_image(window, files, town):
     )
     layer = geopandas.read_file("out/buildings.gpkg", layer="buildings")
     assert count_buildings(layer.geometry, town.footprints(1))[1:].sum() <= 1 and layer.building_id.is_unique
+
+
+def test_a_long_series_of_tiles_keeps_few_files_open(files):
+    tiles = cut_into_tiles(Path(shutil.copy(files[0], "date.tif")), 64)
+    dates = [shutil.copytree(tiles, str(year)) for year in range(2015, 2021)]
+    command = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "-", sys.executable, "-m", "bctd_nb.cli"]
+    assert subprocess.run([*command, "detect", *dates, "--out", "out"]).returncode == 0
 
 
 def test_weights_that_never_saw_footprints_are_refused(files, capsys):

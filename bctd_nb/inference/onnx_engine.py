@@ -51,7 +51,7 @@ class OnnxEngine:
             ) from error
         self.metadata = self.session.get_modelmeta().custom_metadata_map
         self.card = card_from_metadata(self.metadata, path)
-        self.threads = min(4, os.cpu_count() or 1) if eight_bit else 1
+        self.threads = min(4, 1 + (os.cpu_count() or 1)) if eight_bit else 1
         self.window = self.card.window or self.card.entry.window * (4 if eight_bit else 3) // 3
 
     def __call__(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def joint_logits(separate: Tensor) -> Tensor:
     "Class logits from independent ones: (B, 1, H, W) to (B, 2, H, W), or (B, 2, H, W) to (B, 4, H, W)."
     classes = [torch.zeros_like(separate[:, :1]), separate]
     if separate.shape[1] == 2:
-        classes.append(separate.sum(1, keepdim=True))
+        classes.append(separate[:, :1] + separate[:, 1:])
     return torch.cat(classes, 1)
 
 

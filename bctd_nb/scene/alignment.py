@@ -7,6 +7,7 @@ __all__ = ['COARSEST', 'FINEST', 'Scene', 'align']
 
 # %% ../../nbs/api/scene/alignment.ipynb #808edabc
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -22,6 +23,7 @@ from ..data.geo.deliveries import Source
 from ..data.geo.grids import Grid
 from ..data.geo.imagery import Imagery, blocks_on, common_ground, grid_around, open_imagery
 from ..data.geo.masks import CloudMask, PolygonMask, open_mask
+from ..data.geo.mosaics import OPEN_FILES
 from ..data.geo.offsets import Offset, measure_offsets
 from ..data.geo.scaling import refuse_false_colour
 from ..data.geo.tiles import RGB
@@ -105,7 +107,7 @@ def _step(side: int, metres: float, model_gsd: float | None) -> float:
     return side / max(1, round(side * metres / model_gsd))
 
 # %% ../../nbs/api/scene/alignment.ipynb #5180b9a5
-def _survey(date: Imagery, scene: Scene, card: ModelCard, bands_given: bool) -> None:
+def _survey(scene: Scene, card: ModelCard, date: Imagery, bands_given: bool) -> None:
     ground = date.survey(scene.working, scene.hidden if scene.masks else None)
     if card.scaling and ground.size and ground.dtype != np.uint8 and card.scaling.suits(ground):
         date.scaling = card.scaling
@@ -138,6 +140,7 @@ def align(
             for source, own in zip(sources, numbers, strict=True)
         ]
         for date in dates:
+            date.files.limit = OPEN_FILES // len(dates)
             _pixel_metres(date.name, date.grid, gsd, card.gsd)
         ground = common_ground(*dates)
         interest = (
@@ -154,8 +157,8 @@ def align(
         steps = _step(output.height, metres[0], card.gsd), _step(output.width, metres[1], card.gsd)
         clouds = [open_mask(source, dates[0].grid, output) for source in masks]
         scene = Scene(dates, [*clouds, *interest], ground, output, metres, steps)
-        for date, own in zip(dates, numbers, strict=True):
-            _survey(date, scene, card, bool(own))
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(partial(_survey, scene, card), dates, map(bool, numbers)))
         blocks, _ = blocks_on(scene.working, ground)
         readers = [partial(scene.read_in_place, date) for date in dates]
         offsets = measure_offsets(readers, scene.working.shape, blocks)

@@ -59,7 +59,7 @@ class RasterMask:
         window = self.grid.under(grid, margin=1)
         if window is None:
             return np.full(grid.shape, self.outside, np.uint8)
-        with self.files.use(self.tile.name) as raster:
+        with self.files.use(self.tile) as raster:
             values = self.decode(raster, window)
         return warp(values[None], self.grid.part(window), grid, Resampling.nearest, fill=self.outside)[0]
 
@@ -79,7 +79,7 @@ class LabelRaster(RasterMask):
 
     def __init__(self, path: str | Path, like: Grid, within: Grid, task: str | None = None) -> None:
         super().__init__(path, like, within)
-        with self.files.use(self.tile.name) as raster:
+        with self.files.use(self.tile) as raster:
             self.format = survey_labels(
                 (label_pixels(raster, window) for window in self.grid.windows(2048)), task
             )

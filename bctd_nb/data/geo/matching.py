@@ -18,7 +18,11 @@ def overlaps(first: Outlines, second: Outlines) -> tuple[np.ndarray, np.ndarray,
     "Three arrays over the pairs of outlines that share any area: the position in `first`, in `second`, and the IoU."
     ones = np.array(first, object)
     others = np.array(second, object)
-    here, there = shapely.STRtree(others).query(ones, "intersects")
+    here, there = shapely.STRtree(others).query(ones)
+    # Tiles touch all their neighbours, and their bounds show quickly that they share no area.
+    boxes = np.stack([shapely.bounds(ones)[here], shapely.bounds(others)[there]])
+    crossing = (boxes[..., :2].max(0) < boxes[..., 2:].min(0)).all(1)
+    here, there = here[crossing], there[crossing]
     shared = shapely.area(shapely.intersection(ones[here], others[there]))
     iou = shared / (shapely.area(ones[here]) + shapely.area(others[there]) - shared)
     return here[shared > 0], there[shared > 0], iou[shared > 0]

@@ -22,31 +22,39 @@ from rasterio.windows import Window, intersect
 from .fill import AREA_SIDE, black_or_white
 from .grids import Grid, grown, lattice_offset, move, outlines_in, slices_within, warp
 from .tiles import Tile, placed
-from ..rasters import decoding
+from ..rasters import decoding, plain_pictures_allowed
 
-OPEN_FILES = 192  # kept open between windows, so that GDAL's cache of decoded blocks survives
+OPEN_FILES = 192  # in one job; macOS allows a process 256
 STRIP_PIXELS = 2**22  # read at once, at a tile's own resolution
 
 
 class OpenFiles:
-    "The most recently used rasters, kept open. Threads take turns, and a copy in another process starts empty."
+    """The most recently used rasters, kept open so that GDAL's cache of decoded blocks survives.
 
-    def __init__(self) -> None:
+    Threads take turns, and a copy in another process starts empty.
+    """
+
+    def __init__(self, limit: int = 32) -> None:
+        self.limit = limit
         self._lock = Lock()
         self._open: dict[str, tuple[ExitStack, rasterio.DatasetReader]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenFiles, ()
+        return OpenFiles, (self.limit,)
 
     @contextmanager
-    def use(self, name: str) -> Iterator[rasterio.DatasetReader]:
+    def use(self, tile: Tile) -> Iterator[rasterio.DatasetReader]:
+        name = tile.name
         with self._lock, decoding(name):
             if name not in self._open:
                 stack = ExitStack()
-                stored = stack.enter_context(closing(rasterio.open(name)))
+                # The tile knows its place already, and reading a CRS is most of the cost of opening a file.
+                options = {"GEOREF_SOURCES": "NONE"} if tile.plain_tiff else {}
+                with plain_pictures_allowed():
+                    stored = stack.enter_context(closing(rasterio.open(name, **options)))
                 self._open[name] = stack, stack.enter_context(placed(stored))
             self._open[name] = self._open.pop(name)  # now it is the most recent
-            if len(self._open) > OPEN_FILES:
+            if len(self._open) > self.limit:
                 self._open.pop(next(iter(self._open)))[0].close()
             yield self._open[name][1]
 
@@ -73,7 +81,7 @@ def _read_tile(files: OpenFiles, tile: Tile, window: Window, step: int) -> tuple
     for top in range(0, window.height, rows):
         strip = Window(window.col_off, window.row_off + top, window.width, min(rows, window.height - top))
         wider = grown(strip, AREA_SIDE).intersection(tile.grid.window)  # to see whether an area goes on
-        with files.use(tile.name) as raster:
+        with files.use(tile) as raster:
             values, real = tile.read(raster, wider)
         inner = slices_within(strip, wider)
         values, real = values[:, *inner], real[inner]

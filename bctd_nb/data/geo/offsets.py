@@ -8,8 +8,9 @@ __all__ = ['Reader', 'REGION', 'CLEAR_PEAK', 'CLEAR_MAPS', 'CLEAR_FIELD', 'SHARP
 
 # %% ../../../nbs/api/data/geo/offsets.ipynb #cd53006c
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -56,14 +57,7 @@ class Offset:
         if self.field is None:
             down, right = self.correction
             return read(Window(window.col_off + right, window.row_off + down, window.width, window.height))
-        rows, columns = (np.arange(start, stop) for start, stop in window.toranges())
-        moves = (
-            _interpolated(_interpolated(self.field, rows, axis=1), columns, axis=2).round().astype(np.int32)
-        )
-        margin = int(np.abs(moves).max())
-        image, seen = read(grown(window, margin))
-        sources = np.indices(moves.shape[1:], np.int32) + moves + margin
-        return image[sources[0], sources[1]], seen[sources[0], sources[1]]
+        return _bent(read, window, self.field)
 
 
 def _interpolated(cells: np.ndarray, pixels: np.ndarray, axis: int) -> np.ndarray:
@@ -72,6 +66,22 @@ def _interpolated(cells: np.ndarray, pixels: np.ndarray, axis: int) -> np.ndarra
     lower = places.astype(int)
     share = (places - lower).astype(np.float32).reshape(-1, *[1] * (2 - axis))
     return (1 - share) * cells.take(lower, axis) + share * cells.take(lower + 1, axis, mode="clip")
+
+# %% ../../../nbs/api/data/geo/offsets.ipynb #54ea9a45
+def _bent(read: Reader, window: Window, field: np.ndarray) -> View:
+    rows, columns = (np.arange(start // 4 * 4, stop, 4) + 1.5 for start, stop in window.toranges())
+    moves = _interpolated(_interpolated(field, rows, axis=1), columns, axis=2).round().astype(int)
+    if not np.ptp(moves, axis=(1, 2)).any():
+        return Offset(correction=tuple(moves[:, 0, 0].tolist())).read(read, window)
+    margin = int(np.abs(moves).max())
+    image, seen = read(grown(window, margin))
+    width = seen.shape[1]
+    jumps = ((moves[0] + margin) * width + moves[1] + margin).repeat(4, 1)[:, window.col_off % 4 :]
+    jumps = jumps[:, : window.width] + np.arange(window.width)
+    sources = jumps.repeat(4, 0)[window.row_off % 4 :][: window.height]
+    sources += width * np.arange(window.height)[:, None]
+    bands = np.stack([band.take(sources) for band in np.moveaxis(image, -1, 0)])
+    return np.moveaxis(bands, 0, -1), np.ones(sources.shape, bool) if seen.all() else seen.take(sources)
 
 # %% ../../../nbs/api/data/geo/offsets.ipynb #70c55cc2
 def _scores(first: Reader, other: Reader, window: Window) -> np.ndarray:
@@ -89,32 +99,36 @@ def _needs_field(scores: np.ndarray, field: np.ndarray, constant: np.ndarray) ->
     return bool(own > max(CLEAR_FIELD, 2 * shared))
 
 
+def _measure_region(
+    first: Reader, other: Reader, constant: np.ndarray, window: Window
+) -> tuple[np.ndarray, bool]:
+    scores = _scores(first, other, window)
+    field = offset_field(scores)
+    return field, _needs_field(scores, field, constant)
+
+# %% ../../../nbs/api/data/geo/offsets.ipynb #66ff0c71
 def _measure_field(
     first: Reader, other: Reader, shape: tuple[int, int], doubtful: list[Window], constant: np.ndarray
 ) -> np.ndarray | None:
     "Offsets for all cells: measured outwards from the `doubtful` blocks, and NaN where one offset does."
     whole = Window(0, 0, shape[1], shape[0])
     field = np.full((2, ceil(shape[0] / CELL), ceil(shape[1] / CELL)), np.nan, np.float32)
-    waiting = {(block.row_off // REGION, block.col_off // REGION) for block in doubtful}
-    visited, needed = set(), False
-    while waiting:
-        row, column = min(waiting)
-        visited.add((row, column))
-        window = grown(Window(column * REGION, row * REGION, REGION, REGION), 2 * CELL).intersection(whole)
-        scores = _scores(first, other, window)
-        own = offset_field(scores)
-        top, left = window.row_off // CELL, window.col_off // CELL
-        place = field[:, top : top + own.shape[1], left : left + own.shape[2]]
-        place[:] = np.where(np.isnan(place), own, (place + own) / 2)  # regions overlap by four cells
-        if _needs_field(scores, own, constant):
-            needed = True
-            rows, columns = (
-                range(max(0, at - 1), min(at + 2, ceil(side / REGION)))
-                for at, side in zip((row, column), shape, strict=True)
-            )
-            waiting.update(product(rows, columns))
-        waiting -= visited
-    return field if needed else None
+    waiting, visited, needed = np.zeros((3, ceil(shape[0] / REGION), ceil(shape[1] / REGION)), bool)
+    for block in doubtful:
+        waiting[block.row_off // REGION, block.col_off // REGION] = True
+    with ThreadPoolExecutor(4) as pool:
+        while regions := np.argwhere(waiting).tolist():
+            cores = (Window(column * REGION, row * REGION, REGION, REGION) for row, column in regions)
+            windows = [grown(core, 2 * CELL).intersection(whole) for core in cores]
+            measured = pool.map(partial(_measure_region, first, other, constant), windows)
+            for (row, column), window, (own, is_needed) in zip(regions, windows, measured, strict=True):
+                top, left = window.row_off // CELL, window.col_off // CELL
+                place = field[:, top : top + own.shape[1], left : left + own.shape[2]]
+                place[:] = np.where(np.isnan(place), own, (place + own) / 2)  # regions overlap by four cells
+                needed[row, column] = is_needed
+            visited |= waiting
+            waiting = ndimage.binary_dilation(needed) & ~visited
+    return field if needed.any() else None
 
 # %% ../../../nbs/api/data/geo/offsets.ipynb #dacdb5ce
 def _sample(first: Reader, other: Reader, blocks: Sequence[Window]) -> dict[Window, np.ndarray]:

@@ -6,6 +6,7 @@
 __all__ = ['Walls', 'square_outlines']
 
 # %% ../../../nbs/api/data/geo/squaring.ipynb #7b2318e8
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import NamedTuple
 
@@ -114,6 +115,20 @@ def _rectilinear(outlines: np.ndarray, shortest: float) -> np.ndarray:
     return squared
 
 # %% ../../../nbs/api/data/geo/squaring.ipynb #631c649d
+def _squared_if_square(outlines: np.ndarray, pixel: float) -> np.ndarray:
+    squared = _rectilinear(outlines, shortest=3 * pixel)
+    usable = np.flatnonzero(shapely.is_valid(squared))
+    new, old = squared[usable], outlines[usable]
+    differing = shapely.area(new) + shapely.area(old) - 2 * shapely.area(shapely.intersection(new, old))
+    stray = differing / shapely.length(old) / pixel  # how far the boundary moved on average, in pixels
+    staircase = (shapely.length(new) > 1.17 * shapely.length(old)) & (shapely.get_num_coordinates(new) > 17)
+    is_round = shapely.area(old) > 0.85 * np.pi * shapely.minimum_bounding_radius(old) ** 2
+    good = usable[(stray < 1.1) & ~staircase & ~is_round]
+    result = outlines.copy()
+    result[good] = squared[good]
+    return result
+
+
 def _kept_apart(squared: np.ndarray, outlines: np.ndarray, pixel: float) -> np.ndarray:
     result = squared.copy()
     for attempt in count():
@@ -139,15 +154,10 @@ def square_outlines(outlines: np.ndarray, pixel: float) -> np.ndarray:
     """
     if not len(outlines):
         return outlines
-    batches = np.array_split(outlines, 1 + len(outlines) // 5000)
-    squared = np.concatenate([_rectilinear(batch, shortest=3 * pixel) for batch in batches])
-    usable = np.flatnonzero(shapely.is_valid(squared))
-    new, old = squared[usable], outlines[usable]
-    differing = shapely.area(new) + shapely.area(old) - 2 * shapely.area(shapely.intersection(new, old))
-    stray = differing / shapely.length(old) / pixel  # how far the boundary moved on average, in pixels
-    staircase = (shapely.length(new) > 1.17 * shapely.length(old)) & (shapely.get_num_coordinates(new) > 17)
-    is_round = shapely.area(old) > 0.85 * np.pi * shapely.minimum_bounding_radius(old) ** 2
-    good = usable[(stray < 1.1) & ~staircase & ~is_round]
+    # Outlines of like size take like numbers of steps, so they share a batch.
+    batches = np.array_split(np.argsort(-shapely.get_num_coordinates(outlines)), 1 + len(outlines) // 1000)
     result = outlines.copy()
-    result[good] = squared[good]
+    with ThreadPoolExecutor(2) as pool:
+        squared = pool.map(lambda batch: _squared_if_square(outlines[batch], pixel), batches)
+        result[np.concatenate(batches)] = np.concatenate(list(squared))
     return _kept_apart(result, outlines, pixel)

@@ -150,6 +150,7 @@ class Tile:
     masked: bool = False  # whether it has a mask of its own
     nodata: float | None = None
     palette: tuple[tuple[int, ...], ...] = ()  # RGBA for each value
+    plain_tiff: bool = False  # whether it is a TIFF whose pixels can be read without its georeferencing
 
     def read(self, raster: rasterio.DatasetReader, window: Window) -> tuple[np.ndarray, np.ndarray]:
         "The values (bands, H, W) in a window of the open raster, and which pixels are real."
@@ -210,4 +211,5 @@ def open_tile(name: str | Path) -> Tile:
             masked,
             raster.nodata,
             palette,
+            plain_tiff=raster.driver == "GTiff",
         )
