@@ -2736,6 +2736,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'bctd_nb/scene/prediction.py')},
             'bctd_nb.scene.register': { 'bctd_nb.scene.register._describe': ( 'api/scene/register.html#_describe',
                                                                               'bctd_nb/scene/register.py'),
+                                        'bctd_nb.scene.register._judge': ('api/scene/register.html#_judge', 'bctd_nb/scene/register.py'),
                                         'bctd_nb.scene.register._look_up': ( 'api/scene/register.html#_look_up',
                                                                              'bctd_nb/scene/register.py'),
                                         'bctd_nb.scene.register._map_view': ( 'api/scene/register.html#_map_view',

@@ -6,6 +6,7 @@
 __all__ = ['detect', 'find_buildings']
 
 # %% ../../nbs/api/scene/detection.ipynb #ea81a1e4
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,10 @@ from ..validation import UserPath, convert
 def _against_register(path: Path, image: Source, out: Path, options: SceneOptions) -> Detection:
     with open_job(BuildingJob, [image], options, path) as job:
         register = read_register(path, job.scene.output)
+        if (
+            len(register) > 100_000 and not options.window
+        ):  # it needs the memory that large windows would take
+            job = replace(job, options=replace(options, window=min(job.window, 512)))
         return run_job(job, partial(assemble_register, register), CHANGES, out, path)
 
 # %% ../../nbs/api/scene/detection.ipynb #a9350018

@@ -19,7 +19,7 @@ import shapely
 from rasterio.windows import Window, intersect
 from scipy import ndimage
 
-from ..data.geo.correlation import CELL, View
+from ..data.geo.correlation import CELL, REACH, View
 from ..data.geo.grids import Grid, apply, grown, slices_within
 from ..data.geo.imagery import blocks_on
 from ..data.geo.offsets import Offset, measure_offset
@@ -58,7 +58,9 @@ def read_register(path: Path, grid: Grid) -> geopandas.GeoDataFrame:
     taken = pd.Index([name.lower() for name in names])
     clashing = names[taken.isin(OUR_COLUMNS) | taken.duplicated()]
     renamed = register.rename(columns={name: f"register_{name}" for name in clashing})
-    return renamed.assign(feature_id=register.index).reset_index(drop=True)
+    numbered = renamed.assign(feature_id=register.index)
+    # Neighbours come together, so that each part of the register needs a small part of the image.
+    return numbered.iloc[np.argsort(numbered.hilbert_distance(), kind="stable")].reset_index(drop=True)
 
 # %% ../../nbs/api/scene/register.ipynb #484eea0a
 def _read_map(raster: rasterio.DatasetReader, window: Window) -> np.ndarray:
@@ -81,8 +83,9 @@ def _register_view(footprints: geopandas.GeoSeries, grid: Grid, window: Window) 
     return drawn[..., None], np.ones(drawn.shape, bool)
 
 
-def _moved_onto_image(outlines: np.ndarray, offset: Offset) -> np.ndarray:
+def _moved_onto_image(footprints: geopandas.GeoSeries, grid: Grid, offset: Offset) -> np.ndarray:
     "Footprints in working pixels, each moved as a whole by the offset at its centre."
+    outlines = apply(~grid.transform, footprints.to_numpy())
     moves = np.tile(offset.measured if offset.matched else (0, 0), (len(outlines), 1))
     if offset.field is not None:
         cells = shapely.get_coordinates(shapely.centroid(outlines)).T[::-1] / CELL - 0.5
@@ -101,8 +104,9 @@ def _look_up(outlines: np.ndarray, raster: rasterio.DatasetReader) -> tuple[np.n
     "For each footprint, in working pixels: the share of it that was seen, and its mean probability there."
     bounds = shapely.bounds(outlines)
     seen_share, probability = np.zeros((2, len(outlines)))
-    blocks = pd.DataFrame(bounds[:, 1::-1] // 1024).groupby([0, 1]).indices
-    for members in blocks.values():
+    near = np.flatnonzero((bounds[:, 2:] > 0).all(1) & (bounds[:, :2] < (raster.width, raster.height)).all(1))
+    for positions in pd.DataFrame(bounds[near, 1::-1] // 1024).groupby([0, 1]).indices.values():
+        members = near[positions]
         low, high = bounds[members, None, :2], bounds[members, None, 2:]
         points = low + _LATTICE * (high - low)
         points[:, 0] = shapely.get_coordinates(shapely.point_on_surface(outlines[members]))
@@ -118,13 +122,15 @@ def _look_up(outlines: np.ndarray, raster: rasterio.DatasetReader) -> tuple[np.n
 
 # %% ../../nbs/api/scene/register.ipynb #c9dd1850
 def _unlisted(
-    listed: geopandas.GeoSeries, raster: rasterio.DatasetReader, job: Job
+    listed: geopandas.GeoSeries, offset: Offset, raster: rasterio.DatasetReader, job: Job
 ) -> geopandas.GeoDataFrame:
     grid, margin = job.scene.working, 16
     tracer = Tracer(tolerance=0.9, layers=1)
     for core in grid.windows(1024):
         window = grown(core, margin)
-        probabilities, known = _read_map(raster, window), burn(listed, grid.part(window))
+        near = listed.iloc[listed.sindex.query(grid.part(grown(window, REACH)).outline)]
+        moved = geopandas.GeoSeries(apply(grid.transform, _moved_onto_image(near, grid, offset)))
+        probabilities, known = _read_map(raster, window), burn(moved, grid.part(window))
         found = building_mask(probabilities, job.threshold)
         beyond = found & ~ndimage.maximum_filter(known, 5)
         numbers, count = ndimage.label(found & ndimage.maximum_filter(known, 2 * margin - 1))
@@ -138,27 +144,37 @@ def _unlisted(
     return layer[layer.area_m2 >= job.options.min_area]
 
 # %% ../../nbs/api/scene/register.ipynb #dd3509a2
+def _judge(
+    footprints: geopandas.GeoSeries, offset: Offset, raster: rasterio.DatasetReader, job: Job
+) -> pd.DataFrame:
+    "Each footprint's type, area and confidence."
+    grid = job.scene.working
+    seen_share, probability, area = np.zeros((3, len(footprints)))
+    for start in range(0, len(footprints), 20_000):  # a copy of a whole register is too large
+        part = slice(start, start + 20_000)
+        seen_share[part], probability[part] = _look_up(
+            _moved_onto_image(footprints.iloc[part], grid, offset), raster
+        )
+        area[part] = areas_m2(apply(~grid.transform, footprints.iloc[part].to_numpy()), grid, job)
+    types = np.select([seen_share < 0.8, probability < GONE], [NOT_OBSERVED, "demolished"], "standing")
+    confidence = np.where(types == "demolished", (1 - probability).round(3), np.nan)
+    return pd.DataFrame({"type": types, "area_m2": area, "confidence": confidence})
+
+# %% ../../nbs/api/scene/register.ipynb #bd0fa28c
 def assemble_register(register: geopandas.GeoDataFrame, job: Job, blocks: Blocks, folder: Path) -> Findings:
     "Compare a register from `read_register` with the job's one image, and write `change.tif` into `folder`."
     scene, grid = job.scene, job.scene.working
-    pixels = apply(~grid.transform, register.geometry.to_numpy())
-    near = register.sindex.query(grid.part(grown(grid.window, 64)).outline)
+    footprints = register.geometry  # one series, so that its spatial index is built once
     with scratch_raster(folder / "probabilities.tif", grid) as raster:
         for core, block in blocks:
             raster.write(block.probabilities[0], 1, window=core)
-        listed = partial(_register_view, register.geometry, grid)
+        listed = partial(_register_view, footprints, grid)
         offset = measure_offset(
             partial(_map_view, raster), listed, grid.shape, blocks_on(grid, scene.ground)[0], maps=True
         )
-        on_image = _moved_onto_image(pixels[near], offset)
-        seen_share, probability = np.zeros((2, len(register)))
-        seen_share[near], probability[near] = _look_up(on_image, raster)
-        types = np.select(
-            [seen_share < 0.8, probability < GONE], [NOT_OBSERVED, "demolished"], "standing"
-        ).astype(object)
-        listed_rows = register.assign(type=types, area_m2=areas_m2(pixels, grid, job))
-        listed_rows["confidence"] = np.where(types == "demolished", (1 - probability).round(3), np.nan)
-        new = _unlisted(geopandas.GeoSeries(apply(grid.transform, on_image), crs=grid.crs), raster, job)
+        listed_rows = register.join(_judge(footprints, offset, raster, job))
+        types = listed_rows["type"].to_numpy()
+        new = _unlisted(footprints, offset, raster, job)
         reported = listed_rows[types != "standing"].sort_values(["type", "area_m2"], ascending=[True, False])
         integers = {
             name: "Int64" if kind.kind in "iu" else "boolean"

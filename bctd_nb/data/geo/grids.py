@@ -60,9 +60,9 @@ def slices_within(inner: Window, outer: Window) -> tuple[slice, slice]:
 # %% ../../../nbs/api/data/geo/grids.ipynb #2fdba4fb
 def _ground_steps(grid: "Grid", places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The headings and lengths (2, N) of a step down and a step across, from places (N, 2) in pixels."
-    points = shapely.points(places + np.array([[[0, 0]], [[0, 1]], [[1, 0]]]))
-    degrees = shapely.get_coordinates(move(apply(grid.transform, points), grid.crs, CRS.from_epsg(4326)))
-    start, *ends = degrees.reshape(3, -1, 2)
+    pixels = places + np.array([[[0, 0]], [[0, 1]], [[1, 0]]])
+    coordinates = grid.transform @ (pixels[..., 0], pixels[..., 1])
+    start, *ends = np.stack(_transformer(grid.crs, CRS.from_epsg(4326)).transform(*coordinates), -1)
     headings, _, lengths = np.stack([Geod(ellps="WGS84").inv(*start.T, *end.T) for end in ends], 1)
     return np.radians(headings), lengths
 

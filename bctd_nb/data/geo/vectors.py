@@ -103,7 +103,9 @@ def polygons_on(features: geopandas.GeoDataFrame, grid: Grid, path: Path) -> geo
         raise InputError(
             f"{path}: some coordinates are NaN, or impossible in its CRS. Repair them, or assign the right CRS."
         )
-    shapes = shapely.force_2d(frame.geometry.to_numpy())
+    shapes = frame.geometry.to_numpy().copy()
+    raised = shapely.has_z(shapes) | shapely.has_m(shapes)  # only these are rebuilt, to spare memory
+    shapes[raised] = shapely.force_2d(shapes[raised])
     invalid = ~shapely.is_valid(shapes)
     shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
     polygons = frame.set_geometry(shapes, crs=frame.crs)[shapely.area(shapes) > 0]
