@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
+
+
+def pytest_sessionfinish():
+    """Each notebook's shell collects garbage at exit, which would take minutes over all of them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
