@@ -101,6 +101,13 @@ def test_a_few_footprints_are_not_moved_onto_other_houses(register, files):
         assert len(of_type(result, "demolished")) == 1
 
 
+def test_a_register_of_one_district_is_pointed_to_the_area_of_interest(register, files):
+    for name, listed in {"whole": register, "district": register.head(4)}.items():
+        listed.to_file(f"{name}.gpkg")
+        notes = detect(f"{name}.gpkg", files[1], name, progress=False).summary["notes"]
+        assert any("--aoi" in note for note in notes) == (name == "district")
+
+
 def test_hidden_and_outlying_footprints_are_not_observed(register, town):
     image = town.pair.after[:, :330].copy()
     image[:220] = 0

@@ -27,9 +27,10 @@ from bctd_nb.experiments.figures.style import Plate
 from bctd_nb.experiments.quotes import Quotes, fill_quotes, quoting_pages
 from bctd_nb.experiments.records import load_records
 from bctd_nb.experiments.refresh import RECORD_NOTEBOOKS
+from bctd_nb.experiments.studies.band_study import band_row, between_bands
 from bctd_nb.experiments.studies.inventory import SCORE_TABLES
 from bctd_nb.experiments.studies.items import all_items
-from bctd_nb.experiments.verdicts import judge
+from bctd_nb.experiments.verdicts import answer, judge
 from bctd_nb.experiments.workspace import Workspace
 from bctd_nb.overwriting import is_own_output
 
@@ -200,6 +201,15 @@ def test_the_hard_and_the_dense_figure_show_different_tiles(workspace):
 def test_an_interpretation_gets_no_verdict_whatever_it_scores(workspace):
     judgements = judge([SCORE_TABLES["ms-hs-bcd/table12"]], workspace)
     assert len(judgements) == 5 and all(one.gap and one.verdict == "not tested" for one in judgements)
+
+
+def test_a_mean_over_some_of_the_networks_says_how_many(workspace):
+    rows = [band_row(model, bands) for model in ("siam_conc", "siam_diff") for bands in ("gf1-3", "multi-4")]
+    table = replace(SCORE_TABLES["ms-hs-bcd/table12"], rows=rows, claims=between_bands(("multi-4", "gf1-3")))
+    untrained = [band_row("unet", bands) for bands in ("gf1-3", "multi-4")]
+    (whole,), (part,) = (judge([replace(table, rows=own)], workspace) for own in (rows, rows + untrained))
+    assert part.gap.value == whole.gap.value and part.text == f"{whole.text} (2 of the 3 networks)"
+    assert "2 of the 3 networks" in answer([part]) and "networks" not in answer([whole])
 
 
 def test_a_full_budget_borrows_no_seed_noise_from_short_runs():

@@ -77,6 +77,7 @@ class Claim:
     worse: str
     pairs: list[tuple[Row, Row]]  # in each, the row that is said to be better comes first
     about_originals: bool = True  # whether it speaks of the authors' networks, and not merely of ours
+    scope: str = ""  # how many of its networks these pairs are, if some are not trained
 
 
 Claims = Callable[[Sequence[Row]], list[Claim]]

@@ -8,7 +8,8 @@ __all__ = ['NOT_MEASURED', 'NOT_TESTED', 'NOT_TESTABLE', 'VERBS', 'Judgement', '
 # %% ../../nbs/api/experiments/verdicts.ipynb #991d9d43
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -38,7 +39,8 @@ class Judgement:
     @property
     def text(self) -> str:
         "The claim in words."
-        return capitalised(f"{self.claim.better} beats {self.claim.worse}")
+        scope = f" ({self.claim.scope})" if self.claim.scope else ""
+        return capitalised(f"{self.claim.better} beats {self.claim.worse}{scope}")
 
     @property
     def verdict(self) -> str:
@@ -49,7 +51,9 @@ class Judgement:
 
 
 def capitalised(text: str) -> str:
-    "The text with a capital first letter, and otherwise as it is."
+    "The text with a capital first letter, unless it starts with a name that users type, such as gf1-3."
+    if any(character.isdigit() or character == "_" for character in text.partition(" ")[0]):
+        return text
     return text[:1].upper() + text[1:]
 
 
@@ -68,16 +72,14 @@ def _interpretation(claim: Claim) -> str:
 
 def _judge_claim(claim: Claim, table: ScoreTable, table_dataset: str, workspace: Workspace) -> Judgement:
     name = workspace.standing_for(table_dataset)
-    runs = []
-    printed = []
-    for better, worse in claim.pairs:
-        runs.append(
-            (
-                workspace.records(table.paper, table_dataset, better),
-                workspace.records(table.paper, table_dataset, worse),
-            )
-        )
-        printed.append(printed_f1(table, table_dataset, better) - printed_f1(table, table_dataset, worse))
+    records = partial(workspace.records, table.paper, table_dataset)
+    trained = [pair for pair in claim.pairs if all(map(records, pair))]
+    # A mean over networks is given once half of them are trained, and then says over how many.
+    if len(claim.pairs) / 2 <= len(trained) < len(claim.pairs):
+        claim = replace(claim, pairs=trained, scope=f"{len(trained)} of the {len(claim.pairs)} networks")
+    runs = [(records(first), records(second)) for first, second in claim.pairs]
+    in_print = partial(printed_f1, table, table_dataset)
+    printed = [in_print(first) - in_print(second) for first, second in claim.pairs]
     gap = paired_gap(runs, table.averaging, workspace.all_records) if all(map(all, runs)) else None
     facts = claim, workspace.title(name), gap, float(np.mean(printed))
     if name in table.untestable:
@@ -152,6 +154,8 @@ def answer(judgements: Sequence[Judgement]) -> str:
         first, *others = map(_clause, groups.values(), [[], *groups.values()])
         limit = " at this budget" if any(one.verdict != one.outcome for one in own) else ""
         sentences += [f"On {dataset}{limit}, {first}.", *(f"{capitalised(clause)}." for clause in others)]
+        if scopes := dict.fromkeys(one.claim.scope for one in own if one.claim.scope):
+            sentences.append(f"A gap is the mean over the {listed(scopes, 'or')} that have both runs.")
         if any(one.verdict != one.outcome and one.gap and np.isnan(one.gap.noise) for one in own):
             sentences.append("The noise between seeds is unknown there, and could overturn a small gap.")
     return " ".join(sentences)

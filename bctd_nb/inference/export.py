@@ -56,10 +56,13 @@ def trace(network: Probabilities, bands: int, simplify: bool = True) -> Any:
         remedy = "Export it without --int8, or use its checkpoint." if simplify else "Use its checkpoint."
         raise InputError(f"PyTorch cannot export this network for images of every size. {remedy}") from error
     graph = program.model_proto  # type: ignore[union-attr]
-    for part in chain(
-        [graph.graph], *(getattr(graph.graph, kind) for kind in ("node", "value_info", "input", "output"))
-    ):
+    for part in chain([graph.graph], *(getattr(graph.graph, kind) for kind in ("node", "input", "output"))):
         part.ClearField("metadata_props")  # stack traces, with this machine's paths
+    # PyTorch 2.6 declares the example's size for the outputs and for the maps that lead to them.
+    graph.graph.ClearField("value_info")
+    for output in graph.graph.output:
+        *_, height, width = output.type.tensor_type.shape.dim
+        height.dim_param, width.dim_param = "height", "width"
     return graph
 
 # %% ../../nbs/api/inference/export.ipynb #ff55b2c9

@@ -185,20 +185,21 @@ def assemble_register(register: geopandas.GeoDataFrame, job: Job, blocks: Blocks
         layer.insert(3, "date_before", job.dates[0])
         layer.insert(4, "date_after", job.dates[1])
         unobserved = burn_changes(layer, job, raster, folder)
-    facts = {"register": _describe(register, types, offset, job)}
+    facts = {"register": _describe(register, types, new, offset, job)}
     return Findings(
         layer, ["new", "demolished", NOT_OBSERVED], unobserved, list(_notes(facts["register"])), facts
     )
 
 # %% ../../nbs/api/scene/register.ipynb #a4e198c4
 def _describe(
-    register: geopandas.GeoDataFrame, types: np.ndarray, offset: Offset, job: Job
+    register: geopandas.GeoDataFrame, types: np.ndarray, new: geopandas.GeoDataFrame, offset: Offset, job: Job
 ) -> dict[str, Any]:
     down, right = np.prod([offset.measured, job.scene.steps, job.scene.metres], 0).round(2).tolist()
     return {
         "footprints": len(register),
         "standing": int((types == "standing").sum()),
         "without_area": register.attrs["dropped"],
+        "new_beyond_extent": int(new.disjoint(shapely.box(*register.total_bounds)).sum()),
         "offset": {
             "right_m": right,
             "down_m": down,
@@ -213,6 +214,11 @@ def _notes(facts: dict[str, Any]) -> Iterator[str]:
     length = np.hypot(offset["right_m"], offset["down_m"])
     if facts["without_area"]:
         yield f"{facts['without_area']:,} features of the register are points, lines or empty, and were left out."
+    if facts["new_beyond_extent"] > max(10, facts["footprints"] / 10):
+        yield (
+            f"{facts['new_beyond_extent']:,} of the new buildings lie beyond the register's extent. "
+            "If it covers only part of the image, give that part with --aoi."
+        )
     if not offset["reliable"]:
         yield "The register has too little in common with the image to check their alignment."
     elif offset["varies"]:

@@ -145,9 +145,10 @@ def chosen_model(chosen: Row, workspace: Workspace) -> str:
         )
     scores = {rule: mean_f1(records, rule) for rule in PLAUSIBLE_RULES}
     above = sum(score > printed for score in scores.values())
+    verdict = f"above {target}, under {_count(above)}" if above else f"below {target}, under all three rules"
     return (
         f"On the test tiles the chosen model has an F1 of {_by_rule(scores, '{:.1f}'.format)}. "
-        f"That is above {target}, under {_count(above)}. "
+        f"That is {verdict}. "
         f"Pooled, which the paper does not do, it scores {mean_f1(records, 'pooled'):.1f}."
     )
 
