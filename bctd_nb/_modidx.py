@@ -17,6 +17,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                              'bctd_nb.cli.ms_hs_bcd': ('api/cli.html#ms_hs_bcd', 'bctd_nb/cli.py'),
                              'bctd_nb.cli.prepare_buildings': ('api/cli.html#prepare_buildings', 'bctd_nb/cli.py'),
                              'bctd_nb.cli.reproduce': ('api/cli.html#reproduce', 'bctd_nb/cli.py'),
+                             'bctd_nb.cli.run': ('api/cli.html#run', 'bctd_nb/cli.py'),
                              'bctd_nb.cli.s2looking': ('api/cli.html#s2looking', 'bctd_nb/cli.py'),
                              'bctd_nb.cli.sensors': ('api/cli.html#sensors', 'bctd_nb/cli.py'),
                              'bctd_nb.cli.town': ('api/cli.html#town', 'bctd_nb/cli.py'),

@@ -6,9 +6,10 @@
 __all__ = ['app', 'Files', 'prepare', 'Name', 'Data', 'Overwrite', 'Metres', 'Side', 'SplitSeed', 'Review', 'Area', 'Task',
            'demo', 'init', 'SceneFlags', 'detect', 'buildings', 'evaluate', 'changes', 'prepare_buildings', 'town',
            'folders', 'sensors', 'ms_hs_bcd', 'whu_mcd', 's2looking', 'train', 'export', 'compare', 'reproduce',
-           'bench', 'main']
+           'bench', 'main', 'run']
 
 # %% ../nbs/api/cli.ipynb #54b2ae39
+import gc
 import io
 import signal
 import sys
@@ -527,6 +528,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, earlier_handler)
 
+
+def run() -> None:
+    "`main` as a process of its own. Searching the libraries' objects for garbage would take a sixth of a short job."
+    gc.set_threshold(10_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)
+
 # %% ../nbs/api/cli.ipynb #52beac99
 if __name__ == "__main__" and "ipykernel" not in sys.modules:
-    sys.exit(main())
+    run()

@@ -6,21 +6,21 @@
 __all__ = ['scratch_folder', 'predict_windows']
 
 # %% ../../nbs/api/scene/pipeline.ipynb #88b9f69e
-import gzip
 import shutil
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from io import BytesIO
 from itertools import groupby, islice
 from pathlib import Path
 from uuid import uuid4
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
 
 import numpy as np
 import rasterio
 from filelock import FileLock, Timeout
-from numpy.lib.format import read_array
 from rasterio.windows import Window
 
 from .. import __version__
@@ -64,19 +64,21 @@ def _block_path(folder: Path, core: Window) -> Path:
 
 
 def _save(block: Block, path: Path) -> None:
-    with atomic_path(path) as partial, gzip.open(partial, "wb", compresslevel=1) as file:
-        for layer in block:
-            np.save(file, layer)
+    with atomic_path(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, layer in block._asdict().items():
+            member = (
+                ZipInfo(name) if name == "previews" else name
+            )  # pictures hardly shrink, so they are stored
+            with archive.open(member, "w") as file:
+                np.save(file, layer)
 
 
 def _load(path: Path) -> Block | None:
     "A saved block, or None if it is missing or damaged."
     try:
-        with gzip.open(path) as file:
-            block = Block(*(read_array(file) for _ in Block._fields))
-            file.read()  # reaching the end verifies the checksum
-            return block
-    except (OSError, EOFError, ValueError, zlib.error):
+        with ZipFile(path) as archive:  # reading a member verifies its checksum
+            return Block(*(np.load(BytesIO(archive.read(name))) for name in Block._fields))
+    except (OSError, EOFError, KeyError, RuntimeError, ValueError, BadZipFile, zlib.error):
         return None
 
 
