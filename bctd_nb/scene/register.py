@@ -96,7 +96,7 @@ def _moved_onto_image(footprints: geopandas.GeoSeries, grid: Grid, offset: Offse
     return shapely.transform(outlines, lambda points: points - np.repeat(moves[:, ::-1], counts, axis=0))
 
 # %% ../../nbs/api/scene/register.ipynb #87b5d606
-GONE = 0.06  # the mean probability under which a footprint is empty
+GONE = 0.02  # the mean probability under which a footprint is empty
 _LATTICE = (np.mgrid[:6, :6].reshape(2, -1).T + 0.5) / 6
 
 

@@ -85,7 +85,7 @@ CUTS = (0.0, 0.7, 0.8, 0.9, 0.95)
 def corner_angles(outlines: np.ndarray) -> np.ndarray:
     "By how many degrees the outer rings turn at each of their corners."
     angles = []
-    for ring in shapely.get_exterior_ring(shapely.get_parts(outlines)):
+    for ring in shapely.get_exterior_ring(shapely.get_parts(shapely.remove_repeated_points(outlines))):
         sides = np.diff(shapely.get_coordinates(ring) @ [1, 1j])
         angles += np.abs(np.angle(sides / np.roll(sides, 1), deg=True)).tolist()
     return np.array(angles)
