@@ -63,7 +63,7 @@ def test_a_pasted_street_is_found_in_ordinary_files(name, samples):
     patch = street if image.shape[-1] == 3 else street.mean(-1, keepdims=True) / street.mean() * image.mean()
     image[300:500, 300:500] = patch
     labels = labels_of(path, geotiff("edited.tif", image, **place))
-    assert (labels[300:500, 300:500][houses] & 1).mean() > 0.3
+    assert (labels[300:500, 300:500][houses] & 1).mean() > 0.7
     labels[280:520, 280:520] = 0
     assert (labels % 255 > 0).mean() < 0.001
 

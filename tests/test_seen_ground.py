@@ -13,6 +13,7 @@ from helpers import disagreement, geotiff, labels_of, sensor, summary_of, tagged
 from PIL import Image
 from scipy.ndimage import label, map_coordinates, maximum_filter, minimum_filter
 
+from bctd_nb import evaluate
 from bctd_nb.data.rasters import write_raster
 from bctd_nb.data.town import CRS, TRANSFORM
 
@@ -197,13 +198,14 @@ def test_an_offset_is_corrected_and_reported(east, north, files, town, expected)
     assert disagreement(labels, labels_of(*aligned, "aligned")) < 0.002
 
 
-def test_an_offset_that_varies_makes_no_house_new(files, town, expected):
+def test_an_offset_that_varies_makes_no_house_new(files, town):
     places = [ROWS + 14 * np.sin(COLUMNS / 90), COLUMNS + 12 * (ROWS / 220 - 1)]
     bent = np.dstack(
         [map_coordinates(band, places, mode="nearest") for band in town.pair.before.transpose(2, 0, 1)]
     )
     labels = labels_of(geotiff("bent.tif", bent), files[1])
-    assert disagreement(labels, expected) < 0.15 and summary_of()["shift"]["varies"]
+    scores = evaluate("out", geotiff("truth.tif", town.pair.change))
+    assert scores.loc[("buildings", "mean"), "f1"] > 95 and summary_of()["shift"]["varies"]
     lasting = (town.pair.buildings_before & town.pair.buildings_after) == 1
     assert (labels[lasting] % 255 > 0).mean() < 0.005
 
