@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -53,6 +54,11 @@ def test_notebooks_have_short_cells_and_show_their_output():
             silent.append(path)
     assert [path for path in silent if "api" not in path.relative_to(ROOT).parts] == []
     assert len(silent) <= len(NOTEBOOKS) / 10
+
+
+def test_no_notebook_shows_a_path_of_the_machine_that_ran_it():
+    absolute = re.compile(r"[\s\"'(]/(tmp|home|root|work|Users)/")
+    assert [path for path in NOTEBOOKS if absolute.search(path.read_text(encoding="utf-8"))] == []
 
 
 def test_every_link_of_the_manual_opens():
