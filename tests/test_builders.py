@@ -9,10 +9,12 @@ import geopandas
 import numpy as np
 import papermill
 import pytest
+import rasterio
 import shapely
 from affine import Affine
 from dataset_helpers import network_inputs, total
 from helpers import ROOT, geotiff, reprojected
+from rasterio.features import rasterize
 
 from bctd_nb import detect, open_dataset, prepare, train
 from bctd_nb.cli import main
@@ -246,7 +248,11 @@ def test_a_corrected_result_is_lined_up_as_it_was_detected_and_fine_tunes(town, 
     change = mosaic(dataset)[whole]
     known = change != UNKNOWN
     assert known.mean() > 0.9 and not known[found == UNKNOWN].any()
-    assert np.count_nonzero((change != found) & known) < 0.1 * np.count_nonzero(found[known])
+    layer = geopandas.read_file("out/changes.gpkg")
+    codes = layer["type"].map({"new": 1, "demolished": 2, "replaced": 3})
+    with rasterio.open("out/change.tif") as raster:
+        drawn = rasterize(zip(layer.geometry, codes, strict=True), raster.shape, transform=raster.transform)
+    assert np.count_nonzero((change != drawn) & known) < 0.01 * np.count_nonzero(drawn[known])
     for layer, image in zip(("before", "after"), shown, strict=True):
         difference = mosaic(dataset, layer)[whole][known].astype(int) - image[known]
         assert np.abs(difference).max() <= 1  # reprojection rounds a little differently in each window

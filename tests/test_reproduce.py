@@ -1,12 +1,12 @@
 """Real sweeps through papermill, on a profile that trains for two steps."""
 
 import json
-import os
 import shutil
 import signal
-import threading
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -15,7 +15,7 @@ import pandas as pd
 import psutil
 import pytest
 from distributed import Client, LocalCluster
-from helpers import ROOT, labels_of, refusal, wait_until
+from helpers import BCTD, ROOT, labels_of, refusal, wait_until
 from paper_helpers import (
     TINY_SETTINGS,
     binary_tiles,
@@ -66,22 +66,27 @@ def own_copy(name, edit):
 
 
 def status_after(number, condition):
-    """The exit status of the command when this process gets a signal as soon as the condition holds."""
-    sender = threading.Thread(target=lambda: (wait_until(condition), os.kill(os.getpid(), number)))
-    sender.start()
+    """The command's exit status when it gets a signal as soon as the condition holds. Its kernel must end too."""
+    # A test run in the background inherits an ignored SIGINT.
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen([*BCTD, *COMMAND], preexec_fn=as_in_a_terminal) as process:
+        wait_until(lambda: condition() and living_kernels(), process)
+        kernels = living_kernels()
+        process.send_signal(number)
+    wait_until(lambda: all(map(has_ended, kernels)), seconds=5)
+    return process.returncode
+
+
+def has_ended(process):
     try:
-        return main(COMMAND)
-    except SystemExit as stop:
-        return stop.code
-    finally:
-        sender.join()
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_sweep_survives_signals_and_a_twin_and_never_trains_twice(capsys):
     assert status_after(signal.SIGINT, living_kernels) == 130  # while the kernel starts
-    wait_until(lambda: not living_kernels(), seconds=1)
     assert status_after(signal.SIGTERM, lambda: stamps("results")) == 143  # while it trains
-    wait_until(lambda: not living_kernels(), seconds=1)
     first = stamps("results")
     assert 0 < len(first) < 3
     capsys.readouterr()

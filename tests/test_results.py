@@ -69,7 +69,9 @@ def test_a_paper_notebook_shows_what_the_records_give(notebook, monkeypatch):
     assert texts and stored_outputs(notebook, "text/html", "text/markdown") == texts, (
         f"{notebook.name} {STALE}"
     )
-    assert not re.search("<script|<style|style=", "".join(texts))  # a code host drops these
+    # A code host drops scripts and styles, so a style may only repeat what an attribute says.
+    needed = re.sub(r'align="(\w+)" style="text-align:\1"', "", "".join(texts))
+    assert not re.search("<script|<style|style=", needed)
     assert notebook.stat().st_size < 1.5e6
 
 
