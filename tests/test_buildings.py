@@ -2,14 +2,13 @@
 
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import geopandas
 import numpy as np
 import pytest
 import shapely
-from helpers import geotiff, refusal
+from helpers import BCTD, geotiff, refusal
 from rasterio.features import rasterize
 from scipy.ndimage import maximum_filter
 
@@ -63,7 +62,7 @@ def test_the_buildings_of_one_image(window, files, town):
 def test_a_long_series_of_tiles_keeps_few_files_open(files):
     tiles = cut_into_tiles(Path(shutil.copy(files[0], "date.tif")), 64)
     dates = [shutil.copytree(tiles, str(year)) for year in range(2015, 2021)]
-    command = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "-", sys.executable, "-m", "bctd_nb.cli"]
+    command = ["bash", "-c", 'ulimit -n 256 && exec "$@"', "-", *BCTD]
     assert subprocess.run([*command, "detect", *dates, "--out", "out"]).returncode == 0
 
 

@@ -73,7 +73,7 @@ def status_after(number, condition):
         wait_until(lambda: condition() and living_kernels(), process)
         kernels = living_kernels()
         process.send_signal(number)
-    wait_until(lambda: all(map(has_ended, kernels)), seconds=5)
+    wait_until(lambda: all(map(has_ended, kernels)), seconds=1)
     return process.returncode
 
 

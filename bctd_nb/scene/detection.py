@@ -28,9 +28,8 @@ from ..validation import UserPath, convert
 def _against_register(path: Path, image: Source, out: Path, options: SceneOptions) -> Detection:
     with open_job(BuildingJob, [image], options, path) as job:
         register = read_register(path, job.scene.output)
-        if (
-            len(register) > 100_000 and not options.window
-        ):  # it needs the memory that large windows would take
+        # A large register needs the memory that large windows would take.
+        if len(register) > 100_000 and not options.window:
             job = replace(job, options=replace(options, window=min(job.window, 512)))
         return run_job(job, partial(assemble_register, register), CHANGES, out, path)
 

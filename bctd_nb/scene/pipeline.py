@@ -66,9 +66,8 @@ def _block_path(folder: Path, core: Window) -> Path:
 def _save(block: Block, path: Path) -> None:
     with atomic_path(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED, compresslevel=1) as archive:
         for name, layer in block._asdict().items():
-            member = (
-                ZipInfo(name) if name == "previews" else name
-            )  # pictures hardly shrink, so they are stored
+            # Pictures hardly shrink, so they are stored as they are.
+            member = ZipInfo(name) if name == "previews" else name
             with archive.open(member, "w") as file:
                 np.save(file, layer)
 

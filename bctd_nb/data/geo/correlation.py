@@ -44,9 +44,8 @@ def offset_scores(first: View, second: View) -> np.ndarray:
     # One axis at a time, so that neither the padding nor the offsets out of reach are transformed twice.
     spectrum = fft.fft(fft.fft(cells, side + REACH, axis=-2), side + REACH).conj()
     spectrum *= fft.fft2(surroundings)
-    scores = fft.ifft(fft.ifft(spectrum, axis=-2, overwrite_x=True)[..., : REACH + 1, :]).real[
-        ..., : REACH + 1
-    ]
+    rows_in_reach = fft.ifft(spectrum, axis=-2, overwrite_x=True)[..., : REACH + 1, :]
+    scores = fft.ifft(rows_in_reach).real[..., : REACH + 1]
     scores = scores - scores.mean((2, 3), keepdims=True)
     return scores / (scores.std((2, 3), keepdims=True) + 1e-3)
 

@@ -69,12 +69,14 @@ def _interpolated(cells: np.ndarray, pixels: np.ndarray, axis: int) -> np.ndarra
 
 # %% ../../../nbs/api/data/geo/offsets.ipynb #54ea9a45
 def _bent(read: Reader, window: Window, field: np.ndarray) -> View:
+    "The window, with each square of pixels fetched from where the field says that it lies."
     rows, columns = (np.arange(start // 4 * 4, stop, 4) + 1.5 for start, stop in window.toranges())
     moves = _interpolated(_interpolated(field, rows, axis=1), columns, axis=2).round().astype(int)
     if not np.ptp(moves, axis=(1, 2)).any():
         return Offset(correction=tuple(moves[:, 0, 0].tolist())).read(read, window)
     margin = int(np.abs(moves).max())
     image, seen = read(grown(window, margin))
+    # Each pixel's source is an index into the flattened image, which is quicker than a row and a column.
     width = seen.shape[1]
     jumps = ((moves[0] + margin) * width + moves[1] + margin).repeat(4, 1)[:, window.col_off % 4 :]
     jumps = jumps[:, : window.width] + np.arange(window.width)
