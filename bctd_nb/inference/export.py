@@ -29,6 +29,7 @@ from ..errors import InputError
 from ..files import content_hash
 from .folding import Probabilities, fold_stems
 from .onnx_engine import MULTIPLE, OnnxEngine, is_onnx, runtime
+from .rewrites import with_fewer_passes
 from ..models.cards import read_card, weights_path
 from ..models.checkpoints import load_model
 from ..overwriting import check_outputs, output_path
@@ -111,7 +112,7 @@ def quantise(graph: Any, samples: Iterator[Dates]) -> Any:
             )
         finally:
             logging.disable(logging.NOTSET)
-        return onnx.load(path)
+        return with_fewer_passes(onnx.load(path))
 
 
 def _crops(dataset: PackedDataset, count: int, seed: int) -> Iterator[Dates]:

@@ -80,7 +80,8 @@ def label_raster(
         yield raster
     path.unlink(missing_ok=True)
     try:
-        rasterio.shutil.copy(plain, path, "COG", compress="deflate", resampling="nearest", bigtiff="if_safer")
+        layout = {"compress": "deflate", "resampling": "nearest", "bigtiff": "if_safer"}
+        rasterio.shutil.copy(plain, path, "COG", **layout, num_threads=2)
     except (RasterioError, CPLE_BaseError) as error:
         raise _unwritable(path, error) from error
 

@@ -49,7 +49,9 @@ class BuildingJob(Job):
 
     @property
     def default_window(self) -> int:
-        return self.engine.window if len(self.scene.dates) <= 6 else self.engine.window // 2
+        "Smaller than a pair's, since every date's map and all of their outlines need memory too."
+        side = min(self.engine.window, 1024)
+        return side if len(self.scene.dates) <= 6 else side // 2
 
     def predict(self, cores: Sequence[Window]) -> list[Block]:
         views = [self.scene.read(self.with_margin(core)) for core in cores]

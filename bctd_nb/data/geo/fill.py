@@ -35,7 +35,7 @@ def in_areas(mask: np.ndarray) -> np.ndarray:
 
 def impossible(values: np.ndarray) -> np.ndarray:
     "The pixels of (bands, H, W) that are pure black over an area, or hold a value that no sensor gives."
-    found = in_areas(~np.logical_or.reduce(values))
+    found = in_areas((values == 0).all(0))
     if values.dtype.kind != "u":
         with np.errstate(invalid="ignore"):
             found |= ~((values > -999) & (values < 1e30)).all(0)
@@ -54,12 +54,17 @@ def black_or_white(image: np.ndarray) -> np.ndarray:
     return (np.maximum.reduce(bands) <= TOLERANCE) | (np.minimum.reduce(bands) >= 255 - TOLERANCE)
 
 
+def _corners(cells: np.ndarray) -> np.ndarray:
+    "The corner pixels (4, rows, columns) of cells. NumPy reduces a first axis far faster than short last ones."
+    return np.stack([cells[:, :, row, column] for row in (0, -1) for column in (0, -1)])
+
+
 def flat_cells(image: np.ndarray, seen: np.ndarray, side: int) -> np.ndarray:
     "For each whole cell, whether it was seen and is all of one value, all nearly black or all nearly white."
     cells = cells_of(image, side)
-    flat = cells_of(seen, side)[:, :, :: side - 1, :: side - 1].all((2, 3))
-    corners = cells[:, :, :: side - 1, :: side - 1, 0].astype(np.float32)
-    flat &= np.ptp(corners, axis=(2, 3)) <= TOLERANCE  # most cells need no closer look
+    flat = _corners(cells_of(seen, side)).all(0)
+    corners = _corners(cells[..., 0]).astype(np.float32)
+    flat &= np.ptp(corners, axis=0) <= TOLERANCE  # most cells need no closer look
     lowest, highest = cells[flat].min((1, 2)), cells[flat].max((1, 2))
     found = np.isclose(lowest, highest, rtol=1e-5, atol=0).all(-1)
     if image.dtype == np.uint8:
@@ -108,7 +113,8 @@ def _survey(read: Reader, grid: Grid, side: int) -> tuple[np.ndarray, np.ndarray
         if not colours.size:
             colours = np.zeros((*shape, image.shape[-1]), image.dtype)
         flat[window.toslices()] = flat_cells(image, seen, side)
-        unseen[window.toslices()] = ~cells_of(seen, side).all((2, 3))
+        if not seen.all():
+            unseen[window.toslices()] = ~cells_of(seen, side).all((2, 3))
         colours[window.toslices()] = image[::side, ::side]
     return flat, unseen, colours
 

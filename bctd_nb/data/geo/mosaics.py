@@ -143,6 +143,9 @@ class Mosaic:
         seen = np.zeros(grid.shape, bool)
         for window, own, real in self._parts(grid):
             place = window.toslices()
+            if own.shape == values.shape and own.dtype == self.dtype and not seen.any():
+                values, seen = own, real  # the usual case needs no copy
+                continue
             if not seen[place].any():
                 values[:, *place], seen[place] = own, real
                 continue

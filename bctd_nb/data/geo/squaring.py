@@ -25,9 +25,13 @@ class Walls(NamedTuple):
 
 def _neighbours(ring: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "For each wall, the index of the previous and of the next one round its ring."
-    index = np.arange(len(ring))
-    first, last = np.searchsorted(ring, ring), np.searchsorted(ring, ring, "right") - 1
-    return np.where(index == first, last, index - 1), np.where(index == last, first, index + 1)
+    first = np.flatnonzero(np.diff(ring, prepend=-1))
+    last = np.flatnonzero(np.diff(ring, append=-1))
+    previous = np.arange(len(ring)) - 1
+    following = previous + 2
+    previous[first] = last
+    following[last] = first
+    return previous, following
 
 # %% ../../../nbs/api/data/geo/squaring.ipynb #9ac3b169
 def _merged(walls: Walls) -> Walls:
@@ -40,7 +44,7 @@ def _merged(walls: Walls) -> Walls:
     # The walls before a ring's first turn belong to its last run.
     wrapped = walls.ring[starts][run] != walls.ring
     wrapped |= run < 0
-    last = np.searchsorted(walls.ring, walls.ring, "right") - 1
+    last = np.cumsum(np.bincount(walls.ring))[walls.ring] - 1
     run = np.where(wrapped, run[last], run)
     usable = (run >= 0) & (walls.ring[starts][run] == walls.ring)  # a ring with no turn at all is dropped
     length = np.bincount(run[usable], walls.length[usable])

@@ -18,6 +18,7 @@ from ...errors import InputError
 from ..backbones import Backbone, backbone_pyramid, backbone_title
 from ..base import ChangeNetwork, ChangeOutput
 from .network import attribute_logits
+from .slimming import slim_resnet
 from ..layers import conv_block, resize, resnet18, resnet_title
 
 WIDTHS = (32, 48, 64, 96)  # at strides 4 to 32
@@ -39,9 +40,11 @@ class TwoStems(nn.Module):
         return self.fine(images[:, :3]) + _doubled(self.coarse(images[:, 3:]))
 
 # %% ../../../nbs/api/models/bctdnet/small.ipynb #3580df4c
-def _trimmed_resnet(in_channels: int, pretrained: bool, coarse_stem: bool) -> Any:
+def _trimmed_resnet(in_channels: int, pretrained: bool, coarse_stem: bool, slim: bool) -> Any:
     separate = max(in_channels - 3, 0) if coarse_stem else 0
     resnet = resnet18(in_channels - separate, pretrained, stages=3)
+    if slim:
+        slim_resnet(resnet)
     if separate:
         resnet.conv1 = TwoStems(resnet.conv1, separate)
     for stage in (resnet.layer1, resnet.layer2, resnet.layer3):
@@ -108,14 +111,15 @@ def _at_stride_2(layer: nn.Conv2d) -> nn.Sequential:
     return nn.Sequential(layer, nn.PixelShuffle(2))
 
 
-def _encoder(backbone: str | None, in_channels: int, pretrained: bool, coarse_stem: bool) -> tuple[Any, str]:
+def _encoder(backbone: str | None, in_channels: int, pretrained: bool, **trimming: bool) -> tuple[Any, str]:
     "The encoder, and its title in tables."
     if not backbone:
-        return _trimmed_resnet(in_channels, pretrained, coarse_stem), f"trimmed {resnet_title(pretrained)}"
-    if coarse_stem:
-        raise InputError(
-            "coarse_stem applies to the trimmed ResNet only. Leave it out, or leave out backbone."
-        )
+        return _trimmed_resnet(in_channels, pretrained, **trimming), f"trimmed {resnet_title(pretrained)}"
+    for name, wanted in trimming.items():
+        if wanted:
+            raise InputError(
+                f"{name} applies to the trimmed ResNet only. Leave it out, or leave out backbone."
+            )
     return backbone_pyramid(backbone, in_channels, pretrained, stages=3), backbone_title(backbone, pretrained)
 
 # %% ../../../nbs/api/models/bctdnet/small.ipynb #5b6dde04
@@ -129,6 +133,7 @@ class SmallBCTDNet(ChangeNetwork):
         zoom: The factor by which images are enlarged first, for buildings that are a few pixels wide.
         flips: Whether predictions are averaged over the four mirror images.
         coarse_stem: Whether the bands after the third get a stem of their own.
+        slim: Whether the ResNet's first layers are pruned, which makes it quicker.
     """
 
     independent_classes = True
@@ -144,12 +149,15 @@ class SmallBCTDNet(ChangeNetwork):
         backbone: Backbone | None = None,
         context: Annotated[int, Field(ge=0, le=8)] = 2,
         subtraction: bool = False,
+        slim: bool = False,
     ) -> None:
         super().__init__(in_channels)
         self.task = task
         self.zoom = zoom
         self.flips = flips
-        encoder, self.encoder_title = _encoder(backbone, in_channels, pretrained, coarse_stem)
+        encoder, self.encoder_title = _encoder(
+            backbone, in_channels, pretrained, coarse_stem=coarse_stem, slim=slim
+        )
         self.pyramid = BuildingPyramid(encoder, context)
         self.bitemporal = SymmetricDecoder()
         width = WIDTHS[0]
