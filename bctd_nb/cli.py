@@ -498,7 +498,7 @@ def bench(
     """Time each job beside its baseline.
 
     Args:
-        jobs: forward, scene, products, training or others. May be repeated (default: all).
+        jobs: forward, scene, products, training, others or notebooks. May be repeated (default: all).
         imagery: A dataset whose pairs are laid side by side as the scene (default: the synthetic town).
         side: Of the scene, in pixels (default: 8192).
     """

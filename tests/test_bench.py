@@ -16,8 +16,9 @@ from bctd_nb.cli import main
         ("products", "bctdnet"),
         ("training", "as training runs it"),
         ("others", "reproduce one table"),
+        ("notebooks", "compare"),
     ],
 )
 def test_a_job_reports_its_figures(job, last, capsys):
-    assert main(["bench", "--job", job, "--side", "1024" if job == "others" else "256"]) == 0
+    assert main(["bench", "--job", job, "--side", "1024" if job in ("others", "notebooks") else "256"]) == 0
     assert re.search(rf"{last}.* \d+\.\d", capsys.readouterr().out)

@@ -6,6 +6,8 @@
 __all__ = ['narrow_gaps', 'separating_loss']
 
 # %% ../../nbs/api/training/separation.ipynb #5921db20
+from functools import reduce
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,8 +22,8 @@ def _grown(mask: Tensor) -> Tensor:
     "A boolean mask (B, H, W) grown by two pixels. Shifts are far quicker than max pooling on a CPU."
     height, width = mask.shape[1:]
     padded = functional.pad(mask, (2, 2, 2, 2))
-    rows = torch.stack([padded[:, shift : shift + height] for shift in range(5)]).any(0)
-    return torch.stack([rows[..., shift : shift + width] for shift in range(5)]).any(0)
+    rows = reduce(torch.bitwise_or, (padded[:, shift : shift + height] for shift in range(5)))
+    return reduce(torch.bitwise_or, (rows[..., shift : shift + width] for shift in range(5)))
 
 
 def narrow_gaps(labels: Tensor) -> Tensor:

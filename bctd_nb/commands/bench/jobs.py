@@ -15,6 +15,7 @@ import torch
 from pydantic import Field
 
 from .inputs import Bench
+from .notebooks import bench_notebooks
 from .others import bench_others
 from .prediction import bench_forward
 from .scenes import bench_products, bench_scene
@@ -29,6 +30,7 @@ JOBS = {
     "products": bench_products,
     "training": bench_training,
     "others": bench_others,
+    "notebooks": bench_notebooks,
 }
 
 

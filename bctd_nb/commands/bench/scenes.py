@@ -58,6 +58,7 @@ def bench_products(bench: Bench) -> list[str]:
         "buildings": Command(side, ["buildings", before]),
         "a register": Command(side, ["detect", bench.folder / "buildings/buildings.gpkg", after]),
         "a series of five dates": Command(side, ["detect", before, before, after, after, after]),
+        "accurate": Command(side // 4, ["detect", *bench.write_scene(side // 4), "--weights", "accurate"]),
         "bctdnet": Command(side // 8, ["detect", *bench.write_scene(side // 8), "--weights", "bctdnet"]),
     }
     return against_baseline(commands, bench.folder)
