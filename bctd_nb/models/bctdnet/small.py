@@ -17,6 +17,7 @@ from torch.nn import functional
 from ...errors import InputError
 from ..backbones import Backbone, backbone_pyramid, backbone_title
 from ..base import ChangeNetwork, ChangeOutput
+from .frozen_branch import FrozenBranch
 from .network import attribute_logits
 from .slimming import slim_resnet
 from ..layers import conv_block, resize, resnet18, resnet_title
@@ -55,9 +56,10 @@ def _trimmed_resnet(in_channels: int, pretrained: bool, coarse_stem: bool, slim:
 class BuildingPyramid(nn.Module):
     "One date's building features, with `WIDTHS` channels, from an encoder with maps at strides 4, 8 and 16."
 
-    def __init__(self, encoder: Any, context: int) -> None:
+    def __init__(self, encoder: Any, context: int, frozen: FrozenBranch | None = None) -> None:
         super().__init__()
         self.resnet = encoder
+        self.frozen = frozen
         channels = encoder.feature_info.channels()
         self.context = nn.Sequential(nn.AvgPool2d(2), conv_block(channels[-1], 128, 1))
         self.context.extend(conv_block(128, 128) for _ in range(context))
@@ -75,6 +77,8 @@ class BuildingPyramid(nn.Module):
             lateral(features)
             for lateral, features in zip(self.laterals, [*maps, self.context(maps[-1])], strict=True)
         ]
+        if self.frozen is not None:
+            maps = [own + adapted for own, adapted in zip(maps, self.frozen(images), strict=True)]
         for level in (2, 1, 0):
             maps[level] = self.smooth[level](maps[level] + _doubled(self.narrow[level](maps[level + 1])))
         return maps
@@ -134,6 +138,7 @@ class SmallBCTDNet(ChangeNetwork):
         flips: Whether predictions are averaged over the four mirror images.
         coarse_stem: Whether the bands after the third get a stem of their own.
         slim: Whether the ResNet's first layers are pruned, which makes it quicker.
+        frozen: A timm feature extractor, which is frozen and runs beside the trained encoder.
     """
 
     independent_classes = True
@@ -150,6 +155,7 @@ class SmallBCTDNet(ChangeNetwork):
         context: Annotated[int, Field(ge=0, le=8)] = 2,
         subtraction: bool = False,
         slim: bool = False,
+        frozen: Backbone | None = None,
     ) -> None:
         super().__init__(in_channels)
         self.task = task
@@ -158,7 +164,10 @@ class SmallBCTDNet(ChangeNetwork):
         encoder, self.encoder_title = _encoder(
             backbone, in_channels, pretrained, coarse_stem=coarse_stem, slim=slim
         )
-        self.pyramid = BuildingPyramid(encoder, context)
+        branch = FrozenBranch(frozen, in_channels, pretrained, WIDTHS) if frozen else None
+        if branch is not None:
+            self.encoder_title += f", and frozen {branch.encoder.title}"
+        self.pyramid = BuildingPyramid(encoder, context, branch)
         self.bitemporal = SymmetricDecoder()
         width = WIDTHS[0]
         self.buildings = _at_stride_2(nn.Conv2d(width, 4, 1)) if subtraction else nn.Conv2d(width, 1, 1)
