@@ -72,7 +72,7 @@ class SceneFlags:
     Args:
         out: The folder for the outputs.
         gsd: Metres per pixel, for pictures with no CRS.
-        weights: A checkpoint, an ONNX model, or a shipped model's name such as ms-hs-bcd.
+        weights: A checkpoint, an ONNX model, or a shipped model's name such as accurate.
         masks: A raster that is not zero under cloud, or polygons of it. May be repeated.
         aoi: Polygons of the area of interest.
         bands: Band numbers: 3,2,1 for all dates, or 1,2,3/3,2,1 for each.

@@ -1,11 +1,12 @@
 """The weights that come with the package, and the notebook that makes them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, geotiff, labels_of
+from helpers import ROOT, disagreement, geotiff, labels_of, summary_of
 from paper_helpers import run_in_process
 
 from bctd_nb import find_buildings, load_model, prepare
@@ -20,7 +21,8 @@ from bctd_nb.models.cards import WEIGHTS_FOLDER, weights_path
 def test_the_card_measures_the_files_that_ship():
     card = json.loads((ROOT / "results/model_card.json").read_bytes())
     assert card["bctdnet_s"]["sha256"] == content_hash(WEIGHTS_FOLDER / "bctdnet_s.onnx")
-    assert card["bctdnet"]["sha256"] == content_hash(weights_path("bctdnet"))
+    for name in ("accurate", "bctdnet"):
+        assert card[name]["sha256"] == content_hash(weights_path(name))
     assert choose_weights(None).suffix == ".onnx"  # so it was exported from this checkpoint
     assert sum(path.stat().st_size for path in WEIGHTS_FOLDER.iterdir()) < 40e6
 
@@ -28,6 +30,17 @@ def test_the_card_measures_the_files_that_ship():
 def test_forest_is_not_a_building(samples):
     find_buildings(samples / "levir-cd/test/A/test_14.png", "out", gsd=0.5, progress=False)
     assert (read_raster("out/buildings.tif") == 1).mean() < 0.1
+
+
+def test_the_accurate_weights_find_change_and_keep_both_guarantees():
+    town = make_town(seed=2, side=256)
+    before, after, _ = town.save(Path("town"))
+    forwards = labels_of(before, after, weights="accurate")
+    backwards = labels_of(after, before, weights="Accurate")
+    assert summary_of()["weights"]["sha256"] == content_hash(weights_path("accurate"))
+    assert disagreement(forwards, town.pair.change) < 0.3
+    assert disagreement(forwards == 1, backwards == 2) < 0.02
+    assert not labels_of(after, shutil.copy(after, "same.tif"), weights="accurate").any()
 
 
 def test_the_band_study_s_weights_find_change_at_their_resolution(samples):
@@ -58,4 +71,6 @@ def test_the_recipe_runs_from_step_0_and_leaves_the_package_alone():
     assert card["bctdnet_s"]["sha256"] == content_hash(Path("work/shipped/weights/bctdnet_s.onnx"))
     assert set(card["bctdnet_s"]["test"]) == {"north", "south"}
     assert load_model("work/shipped/weights/bctdnet.safetensors").encoder.sam is not None
+    assert load_model("work/shipped/weights/accurate.safetensors").pyramid.frozen is not None
+    assert set(card["left_out"]) == {"south"}
     assert shipped == {path: content_hash(path) for path in WEIGHTS_FOLDER.iterdir()}

@@ -173,7 +173,7 @@ def _train_and_save(
         _load_start(network, start)
         card |= {"threshold": own.threshold, "finds_buildings": own.finds_buildings}
     save_model(network, out, **card)
-    if spec.model == "bctdnet_s":
+    if spec.model == "bctdnet_s" and not spec.arguments.get("frozen"):  # that kind is chosen for accuracy
         _export_beside(out, dataset)
     return trained
 

@@ -28,13 +28,13 @@ def _frozen_state(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-def save_model(model: nn.Module, path: Path, half: bool = False, **card: Any) -> None:
+def save_model(model: nn.Module, path: Path, kernels: torch.dtype | None = None, **card: Any) -> None:
     """Write a checkpoint.
 
     Args:
         model: A network from `create_model` or `load_model`.
         path: The .safetensors file.
-        half: Whether kernels are stored in 16 bits, which halves the file.
+        kernels: A narrower type to store the kernels in, such as `torch.float16`, which halves the file.
         card: Fields of `ModelCard`, such as `bands` and `gsd`.
     """
     described = ModelCard(*built_from(model), **card)
@@ -42,7 +42,7 @@ def save_model(model: nn.Module, path: Path, half: bool = False, **card: Any) ->
     tensors = {}
     for name, tensor in model.state_dict().items():
         if name not in left_out:
-            dtype = torch.float16 if half and tensor.ndim > 1 else tensor.dtype
+            dtype = kernels if kernels and tensor.ndim > 1 else tensor.dtype
             tensors[name] = tensor.to("cpu", dtype, copy=True).contiguous()
     with atomic_path(path) as partial:
         # `save_file` would leave it unreadable to the other users of a shared machine.
@@ -59,7 +59,7 @@ def load_model(path: str | Path | None = None) -> nn.Module:
     path = weights_path(path)
     tensors = load_file(path)
     for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
+        if not tensor.float().isfinite().all():
             raise InputError(f"{path}: {name} holds NaN or infinity. Copy the file again, or train it again.")
     arguments = card.entry.unstated_arguments | card.arguments
     model = create_model(card.name, pretrained=not card.frozen_stored, **arguments)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ...data.datasets.corpus import source_of
 from ...data.packed import PackedDataset
@@ -65,13 +66,15 @@ def choose_threshold(f1: pd.DataFrame, flagged: pd.DataFrame, real: str) -> floa
     return float(merit.index[merit >= merit.max() - 0.25][0])
 
 # %% ../../../nbs/api/experiments/shipped/finishing.ipynb #f18588d0
-def finish(trained: Path, corpus: PackedDataset, out: Path, **card: Any) -> Path:
+def finish(
+    trained: Path, corpus: PackedDataset, out: Path, kernels: torch.dtype = torch.float16, **card: Any
+) -> Path:
     "Write the checkpoint `trained` as it ships, with its threshold and any other fields of its `card`."
     model = load_model(trained)
     stated = asdict(read_card(trained)) | card
     del stated["name"], stated["arguments"]
-    save_model(model, out, half=True, **stated)
+    save_model(model, out, kernels, **stated)
     f1, flagged = scores_by_threshold(out, with_less_validation(corpus, 3e6).split("val"))
     threshold = choose_threshold(f1, flagged, real=source_of(corpus.entries[0].name))
-    save_model(model, out, half=True, **stated | {"threshold": threshold})
+    save_model(model, out, kernels, **stated | {"threshold": threshold})
     return out
