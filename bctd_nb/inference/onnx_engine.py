@@ -9,6 +9,7 @@ __all__ = ['MULTIPLE', 'EIGHT_BIT_AREA', 'runtime', 'is_onnx', 'OnnxEngine']
 import os
 from importlib import import_module
 from pathlib import Path
+from threading import Semaphore
 from types import ModuleType
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..errors import InputError
 from ..models.cards import card_from_metadata
 
 MULTIPLE = 32  # an ONNX model takes sides that this divides
-EIGHT_BIT_AREA = 10  # of all the windows in work at once, as a multiple of one float window's
+EIGHT_BIT_AREA = 7.2  # of all the windows in the network at once, as a multiple of one float window's
 
 
 def runtime() -> ModuleType:
@@ -52,8 +53,10 @@ class OnnxEngine:
             ) from error
         self.metadata = self.session.get_modelmeta().custom_metadata_map
         self.card = card_from_metadata(self.metadata, path)
-        self.threads = min(4, 1 + (os.cpu_count() or 1)) if eight_bit else 1
-        area = EIGHT_BIT_AREA / self.threads if eight_bit else 1
+        at_once = min(4, os.cpu_count() or 1) if eight_bit else 1
+        self._turns = Semaphore(at_once)
+        self.threads = min(4, at_once + 1) if eight_bit else 1
+        area = EIGHT_BIT_AREA / at_once if eight_bit else 1
         self.window = self.card.window or int(self.card.entry.window * area**0.5) // MULTIPLE * MULTIPLE
 
     def __call__(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -66,4 +69,6 @@ class OnnxEngine:
         height, width = dates[0].shape[2:]
         padding = (0, 0), (0, 0), (0, -height % MULTIPLE), (0, -width % MULTIPLE)
         padded = [np.pad(date, padding, "edge") if np.any(padding) else date for date in dates]
-        return self.session.run([output], {"before": padded[0], "after": padded[1]})[0][..., :height, :width]
+        with self._turns:
+            (maps,) = self.session.run([output], {"before": padded[0], "after": padded[1]})
+        return maps[..., :height, :width]

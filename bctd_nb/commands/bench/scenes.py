@@ -20,11 +20,14 @@ class Command(NamedTuple):
     arguments: list[str | Path]
 
 
-def against_baseline(commands: dict[str, Command], folder: Path) -> list[str]:
+def against_baseline(commands: dict[str, Command], folder: Path, rounds: int = 1) -> list[str]:
     "Run each command with a folder named after it as `--out`, and say what it cost."
     baseline = {"baseline": bare_baseline()}
     earlier = race(baseline, rounds=2)["baseline"]
-    costs = {name: time_command(*one.arguments, "--out", folder / name) for name, one in commands.items()}
+    costs = {
+        name: min(time_command(*one.arguments, "--out", folder / name) for _ in range(rounds))
+        for name, one in commands.items()
+    }
     rate = MEGAPIXELS / min(earlier, race(baseline, rounds=2)["baseline"])
     lines = [f"The baseline's forward passes alone: {rate:.2f} Mpx/s"]
     for name, (seconds, gigabytes) in costs.items():
@@ -47,7 +50,10 @@ def bench_scene(bench: Bench) -> list[str]:
         "detect, with your own bctdnet_s": Command(side, ["detect", *dates, "--weights", own.weights]),
         "detect, a small scene": Command(small, ["detect", *bench.write_scene(small)]),
     }
-    return [*against_baseline(commands, bench.folder), f"bctd --help: {time_command('--help').seconds:.2f} s"]
+    return [
+        *against_baseline(commands, bench.folder, rounds=2),
+        f"bctd --help: {time_command('--help').seconds:.2f} s",
+    ]
 
 # %% ../../../nbs/api/commands/bench/scenes.ipynb #800db2e1
 def bench_products(bench: Bench) -> list[str]:
