@@ -97,7 +97,7 @@ def slimmed(trained: Path, work: Path) -> Path:
 def with_frozen_encoder(trained: Path, name: str, work: Path, pretrained: bool = True) -> Path:
     "A checkpoint of `bctdnet_s` with the timm network `name` beside its own encoder, to train on from."
     weights = work / f"dual-{digest([content_hash(trained), name])}.safetensors"
-    card = asdict(read_card(trained)) | {"frozen_stored": not pretrained}
+    card = asdict(replace(read_card(trained), frozen_stored=not pretrained))
     torch.manual_seed(0)  # of the new adapters
     dual = create_model(card.pop("name"), pretrained=pretrained, **card.pop("arguments") | {"frozen": name})
     dual.load_state_dict(dual.state_dict() | load_model(trained).state_dict())
