@@ -135,7 +135,9 @@ def test_an_area_of_interest_a_threshold_zones_and_formats(files, clean):
 
     part = detect(*files[:2], "out", aoi="area.geojson", progress=False).changes
     inner = clean.changes[clean.changes.within(west.buffer(-30))]
-    assert part.within(west.buffer(0.1)).all() and len(inner) and set(inner.change_id) <= set(part.change_id)
+    assert part.within(west.buffer(0.1)).all() and len(inner)
+    for outline in inner.geometry:  # the network sees less context, so an outline may differ a little
+        assert (part.intersection(outline).area / part.union(outline).area).max() > 0.85
     assert not Path("out/zones.csv").exists()  # it described the earlier result
     strict = detect(*files[:2], "out", threshold=0.95, progress=False)
     assert 0 < strict.changes.area_m2.sum() < 0.95 * clean.changes.area_m2.sum()

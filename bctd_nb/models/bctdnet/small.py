@@ -126,6 +126,24 @@ def _encoder(backbone: str | None, in_channels: int, pretrained: bool, **trimmin
             )
     return backbone_pyramid(backbone, in_channels, pretrained, stages=3), backbone_title(backbone, pretrained)
 
+# %% ../../../nbs/api/models/bctdnet/small.ipynb #7c1e52ab
+def _predict(model: "SmallBCTDNet", before: Tensor, after: Tensor) -> ChangeOutput:
+    images = torch.cat([before, after])
+    if model.zoom > 1:
+        images = resize(images, [model.zoom * side for side in before.shape[2:]])
+    maps = model.pyramid(images)
+    either = model.bitemporal(maps)
+    earlier, later = maps[0].chunk(2)
+    new, demolished = (model.head(torch.cat([either - earlier, either - later])).float() + PRIOR).chunk(2)
+    buildings = model.buildings(maps[0]).float()
+    if model.gate is not None:
+        stood, stands = buildings.sigmoid().chunk(2)
+        gained = 8 * model.gate(either).float().sigmoid() * (stands - stood)
+        new, demolished = new + gained.relu(), demolished + (-gained).relu()
+    both = resize(torch.cat([new, demolished], 1).contiguous(), before.shape)
+    stood, stands = resize(buildings.contiguous(), before.shape).chunk(2)
+    return ChangeOutput(attribute_logits(both, model.task), buildings_before=stood, buildings_after=stands)
+
 # %% ../../../nbs/api/models/bctdnet/small.ipynb #5b6dde04
 class SmallBCTDNet(ChangeNetwork):
     """The small network. It also returns each date's building logits.
@@ -175,19 +193,4 @@ class SmallBCTDNet(ChangeNetwork):
         self.head.extend(_at_stride_2(nn.Conv2d(16, 4, 1, bias=False)))
         self.gate = _at_stride_2(nn.Conv2d(width, 4, 1)) if subtraction else None
 
-    def compare(self, before: Tensor, after: Tensor) -> ChangeOutput:
-        images = torch.cat([before, after])
-        if self.zoom > 1:
-            images = resize(images, [self.zoom * side for side in before.shape[2:]])
-        maps = self.pyramid(images)
-        either = self.bitemporal(maps)
-        earlier, later = maps[0].chunk(2)
-        new, demolished = (self.head(torch.cat([either - earlier, either - later])).float() + PRIOR).chunk(2)
-        buildings = self.buildings(maps[0]).float()
-        if self.gate is not None:
-            stood, stands = buildings.sigmoid().chunk(2)
-            gained = 8 * self.gate(either).float().sigmoid() * (stands - stood)
-            new, demolished = new + gained.relu(), demolished + (-gained).relu()
-        both = resize(torch.cat([new, demolished], 1).contiguous(), before.shape)
-        stood, stands = resize(buildings.contiguous(), before.shape).chunk(2)
-        return ChangeOutput(attribute_logits(both, self.task), buildings_before=stood, buildings_after=stands)
+    compare = _predict
