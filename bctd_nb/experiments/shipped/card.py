@@ -54,7 +54,7 @@ def _with_mean(table: pd.DataFrame) -> pd.DataFrame:
     mean = table.mean().round(1).to_frame("Mean").T.assign(Pairs=table["Pairs"].sum())
     return pd.concat([table, mean])
 
-# %% ../../../nbs/api/experiments/shipped/card.ipynb #0e7a8ac1
+# %% ../../../nbs/api/experiments/shipped/card.ipynb #b819f077
 def unchanged_table(card: Card) -> pd.DataFrame:
     "The per cent of pixels that are flagged in real unchanged pairs."
     test = card["bctdnet_s"]["test"]
