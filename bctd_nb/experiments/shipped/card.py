@@ -74,7 +74,7 @@ def left_out_table(card: Card) -> pd.DataFrame:
     shipped = _by_source(card, "change", {"f1": "The shipped model"})
     return table.join(shipped.filter(regex="shipped|previous"))
 
-
+# %% ../../../nbs/api/experiments/shipped/card.ipynb #72cee1fe
 def register_table(card: Card) -> pd.DataFrame:
     "What became of each kind of footprint, in each source and in all."
     counts = pd.DataFrame.from_dict(card["register"], orient="index").rename(card["regions"])
