@@ -22,14 +22,20 @@ def _standardising(op: Any, image: Any, scale: Any, mean: Any, spread: Any) -> A
     return op.Div(op.Sub(op.Div(op.Cast(image), scale), mean), spread)
 
 
-def _dequantising(op: Any, image: Any, scale: Any, mean: Any, spread: Any) -> Any:
+def _standardising_both(op: Any, image: Any, later: Any, scale: Any, mean: Any, spread: Any) -> Any:
+    return op.Concat(*(_standardising(op, date, scale, mean, spread) for date in (image, later)), axis=0)
+
+
+def _dequantising(op: Any, image: Any, scale: Any, mean: Any, spread: Any, later: Any = None) -> Any:
     bands = image.shape[1]
+    if later is not None:
+        image = op.Concat(image, later, axis=0)
     scale, mean, spread = (np.resize(value.const_value.numpy(), bands) for value in (scale, mean, spread))
     step = _constant(op, 1 / (scale * spread), np.float32)
     return op.DequantizeLinear(image, step, _constant(op, (scale * mean).round(), np.uint8), axis=1)
 
 
-def _fits_a_byte(context: Any, image: Any, scale: Any, mean: Any, spread: Any) -> bool:
+def _fits_a_byte(context: Any, image: Any, scale: Any, mean: Any, spread: Any, **_: Any) -> bool:
     if not image.is_graph_input() or any(value.const_value is None for value in (scale, mean, spread)):
         return False
     levels = scale.const_value.numpy() * mean.const_value.numpy()
@@ -42,6 +48,88 @@ def _joining_floats(op: Any, first: Any, second: Any, step: Any, zero: Any) -> A
 
 def _joining_bytes(op: Any, first: Any, second: Any, step: Any, zero: Any) -> Any:
     return op.Concat(op.QuantizeLinear(first, step, zero), op.QuantizeLinear(second, step, zero), axis=0)
+
+# %% ../../nbs/api/inference/rewrites.ipynb #2c82d0bf
+def _sum(op: Any, first: Any, second: Any, step: Any, zero: Any) -> Any:
+    "The sum in 8 bits of two maps, which are each given as their bytes, step and zero point."
+    return op.QuantizeLinear(op.Add(op.DequantizeLinear(*first), op.DequantizeLinear(*second)), step, zero)
+
+
+def _negative(op: Any, step: Any) -> Any:
+    return _constant(op, -step.const_value.numpy(), np.float32)
+
+
+def _excess(op: Any, first: Any, second: Any, step: Any, zero: Any) -> Any:
+    nought = _constant(op, 0, np.uint8)
+    return _sum(op, (first, step, zero), (second, _negative(op, step), zero), step, nought), step, nought
+
+
+def _subtracting(
+    op: Any,
+    first: Any,
+    step: Any,
+    zero: Any,
+    second: Any,
+    its_step: Any,
+    its_zero: Any,
+    new_step: Any,
+    new_zero: Any,
+) -> Any:
+    difference = op.Sub(
+        op.DequantizeLinear(first, step, zero), op.DequantizeLinear(second, its_step, its_zero)
+    )
+    return op.QuantizeLinear(difference, new_step, new_zero)
+
+
+def _adding_the_negative(
+    op: Any,
+    first: Any,
+    step: Any,
+    zero: Any,
+    second: Any,
+    its_step: Any,
+    its_zero: Any,
+    new_step: Any,
+    new_zero: Any,
+) -> Any:
+    return _sum(op, (first, step, zero), (second, _negative(op, its_step), its_zero), new_step, new_zero)
+
+# %% ../../nbs/api/inference/rewrites.ipynb #d45ff965
+def _distance(op: Any, first: Any, second: Any, step: Any, zero: Any, new_step: Any, new_zero: Any) -> Any:
+    difference = op.Sub(op.DequantizeLinear(first, step, zero), op.DequantizeLinear(second, step, zero))
+    return op.QuantizeLinear(op.Abs(difference), new_step, new_zero)
+
+
+def _adding_excesses(
+    op: Any, first: Any, second: Any, step: Any, zero: Any, new_step: Any, new_zero: Any
+) -> Any:
+    excesses = _excess(op, first, second, step, zero), _excess(op, second, first, step, zero)
+    return _sum(op, *excesses, new_step, new_zero)
+
+
+def _maximum(op: Any, first: Any, second: Any, step: Any, zero: Any) -> Any:
+    return op.Max(op.DequantizeLinear(first, step, zero), op.DequantizeLinear(second, step, zero))
+
+
+def _topping_up(op: Any, first: Any, second: Any, step: Any, zero: Any) -> Any:
+    larger = _sum(op, (second, step, zero), _excess(op, first, second, step, zero), step, zero)
+    return op.DequantizeLinear(larger, step, zero)
+
+# %% ../../nbs/api/inference/rewrites.ipynb #94497383
+def _pooling(op: Any, features: Any, step: Any, zero: Any) -> Any:
+    floats = op.DequantizeLinear(op.QuantizeLinear(features, step, zero, _outputs=["stored"]), step, zero)
+    return op.AveragePool(floats, kernel_shape=[2, 2], strides=[2, 2], pads=[0, 0, 0, 0], ceil_mode=0)
+
+
+def _convolving(op: Any, features: Any, stored: Any, step: Any, zero: Any) -> Any:
+    channels = features.shape[1]
+    ones = _constant(op, np.ones((channels, 1, 2, 2)), np.int8)
+    quarters = op.DequantizeLinear(ones, _constant(op, 0.25, np.float32), _constant(op, 0, np.int8))
+    return op.Conv(op.DequantizeLinear(stored, step, zero), quarters, group=channels, strides=[2, 2])
+
+
+def _has_known_channels(context: Any, features: Any, **_: Any) -> bool:
+    return features.shape is not None and features.shape.is_static(1)
 
 # %% ../../nbs/api/inference/rewrites.ipynb #6e83ac69
 def _resizing(op: Any, features: Any, factors: Any, step: Any, zero: Any) -> Any:
@@ -59,7 +147,42 @@ def _repeating(op: Any, features: Any, **_: Any) -> Any:
 def _doubles(context: Any, factors: Any, **_: Any) -> bool:
     return factors.const_value is not None and factors.const_value.numpy().tolist() == [1, 1, 2, 2]
 
+# %% ../../nbs/api/inference/rewrites.ipynb #94e803de
+def _mixing(op: Any, features: Any, step: Any, zero: Any, kernel: Any) -> Any:
+    floats = op.DequantizeLinear(features, step, zero)
+    bias = pattern.Var("bias", can_match_none=True)
+    return op.Conv(floats, kernel, bias, group=1, strides=[1, 1], pads=[0, 0, 0, 0])
+
+
+def _multiplying(op: Any, features: Any, step: Any, zero: Any, kernel: Any, bias: Any) -> Any:
+    pixels = op.DequantizeLinear(op.Transpose(features, perm=[0, 2, 3, 1]), step, zero)
+    matrix = _constant(op, kernel.const_value.numpy()[..., 0, 0].T, np.float32)
+    mixed = op.Transpose(op.MatMul(pixels, matrix), perm=[0, 3, 1, 2])
+    return mixed if bias is None else op.Add(mixed, op.Unsqueeze(bias, _constant(op, [1, 2], np.int64)))
+
+
+def _is_pointwise(context: Any, kernel: Any, **_: Any) -> bool:
+    return kernel.const_value is not None and kernel.const_value.numpy().shape[2:] == (1, 1)
+
 # %% ../../nbs/api/inference/rewrites.ipynb #bc1f4b6e
+def _taking_back(op: Any, logits: Any, second: Any) -> Any:
+    first = op.Slice(logits, [0], [1], [1], [1])
+    joint = op.Concat(op.Expand(0.0, op.Shape(first)), logits, op.Add(first, second), axis=1)
+    return op.Slice(joint, [1], [3], [1], [1])
+
+
+def _keeping(op: Any, logits: Any, **_: Any) -> Any:
+    return op.Identity(logits)
+
+
+def _stacking_dates(op: Any, maps: Any) -> Any:
+    return op.Concat(*op.Split(maps, axis=0, num_outputs=2, _outputs=2), axis=1)
+
+
+def _reshaping(op: Any, maps: Any) -> Any:
+    return op.Reshape(maps, _constant(op, [1, -1, 0, 0], np.int64))  # 0 keeps a side as it is
+
+
 def _rounding(op: Any, probabilities: Any) -> Any:
     return op.Cast(op.Round(op.Mul(probabilities, 255.0)), to=onnx.TensorProto.UINT8)
 
@@ -69,11 +192,22 @@ def _quantising(op: Any, probabilities: Any) -> Any:
 
 # %% ../../nbs/api/inference/rewrites.ipynb #90ef4dd8
 def with_fewer_passes(model: onnx.ModelProto) -> onnx.ModelProto:
-    "An 8-bit model after all the rules."
-    rules = [
-        pattern.RewriteRule(_standardising, _dequantising, _fits_a_byte),
-        pattern.RewriteRule(_joining_floats, _joining_bytes),
-        pattern.RewriteRule(_resizing, _repeating, _doubles),
-        pattern.RewriteRule(_rounding, _quantising),
+    "An 8-bit model after all the rules, each of which sees what the earlier ones left."
+    rules: list[tuple[Any, ...]] = [
+        (_standardising_both, _dequantising, _fits_a_byte),
+        (_standardising, _dequantising, _fits_a_byte),
+        (_joining_floats, _joining_bytes),
+        (_distance, _adding_excesses),
+        (_maximum, _topping_up),
+        (_subtracting, _adding_the_negative),
+        (_pooling, _convolving, _has_known_channels),
+        (_resizing, _repeating, _doubles),
+        (_mixing, _multiplying, _is_pointwise),
+        (_taking_back, _keeping),
+        (_stacking_dates, _reshaping),
+        (_rounding, _quantising),
     ]
-    return rewrite(model, rules)
+    for rule in rules:
+        # Other operations may read a map inside the chain, so only what ends up unused is dropped.
+        model = rewrite(model, [pattern.RewriteRule(*rule, remove_nodes=False)])
+    return model

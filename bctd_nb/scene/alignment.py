@@ -23,8 +23,8 @@ from ..data.geo.deliveries import Source
 from ..data.geo.grids import Grid
 from ..data.geo.imagery import Imagery, blocks_on, common_ground, grid_around, open_imagery
 from ..data.geo.masks import CloudMask, PolygonMask, open_mask
-from ..data.geo.mosaics import OPEN_FILES
 from ..data.geo.offsets import Offset, measure_offsets
+from ..data.geo.open_files import OPEN_FILES
 from ..data.geo.scaling import refuse_false_colour
 from ..data.geo.tiles import RGB
 from ..errors import InputError

@@ -17,6 +17,7 @@ from ..data.geo.grids import slices_within
 from ..data.geo.tracing import Tracer
 from ..data.pairs import UNKNOWN
 from ..inference.engines import Engine
+from ..inference.onnx_engine import padded
 from .assembly import Blocks, Findings, label_raster
 from .outlines import outline_frame
 from .prediction import UNSEEN_GREY, Block, Job, output_labels, scaled_window
@@ -25,12 +26,14 @@ from .prediction import UNSEEN_GREY, Block, Job, output_labels, scaled_window
 def _building_probabilities(engine: Engine, images: list[np.ndarray]) -> list[np.ndarray]:
     "A map (H, W) for each image (bands, H, W)."
     maps: list[np.ndarray] = []
-    size = 2 * engine.batch
-    for start in range(0, len(images), size):
-        own = images[start : start + size]
-        own += own[: len(own) % 2]  # an odd one out is paired with a copy
-        answers = engine.buildings(np.stack(own[::2]), np.stack(own[1::2]))
-        maps += list(answers.reshape(-1, *answers.shape[2:]))
+    for start in range(0, len(images), engine.batch):
+        batch = np.stack(images[start : start + engine.batch])
+        height, width = batch.shape[2:]
+        # Padded before it is turned, so that the network's cells lie alike in every window.
+        upright = padded(batch)
+        answers = engine.buildings(upright, upright[..., ::-1, ::-1].copy())
+        means = (answers[:, 0].astype(np.uint16) + answers[:, 1, ::-1, ::-1] + 1) // 2
+        maps += list(means[:, :height, :width].astype(np.uint8))
     return maps
 
 # %% ../../nbs/api/scene/building_maps.ipynb #0be9915d
@@ -42,10 +45,6 @@ class BuildingJob(Job):
     def threshold(self) -> float:
         "The card's own threshold makes up for change being rare, which buildings are not."
         return self.options.threshold or 0.5
-
-    @property
-    def batch(self) -> int:
-        return self.engine.batch * (2 if len(self.scene.dates) % 2 else 1)
 
     @property
     def default_window(self) -> int:

@@ -95,7 +95,7 @@ def _locally(job: Job, cores: Sequence[Window], folder: Path, threads: int) -> G
     running = deque[Future[list[Block]]]()
     with plain_pictures_allowed(), ThreadPoolExecutor(threads) as pool:
         for _, alike in groupby(cores, lambda core: job.with_margin(core).flatten()[2:]):
-            while batch := list(islice(alike, job.batch)):
+            while batch := list(islice(alike, job.engine.batch)):
                 running.append(pool.submit(_blocks, job, batch, folder))
                 if len(running) > threads + 1:
                     yield from running.popleft().result()

@@ -117,11 +117,6 @@ class Job:
         return self.options.threshold or self.engine.card.threshold
 
     @property
-    def batch(self) -> int:
-        "How many windows `predict` likes to be given."
-        return self.engine.batch
-
-    @property
     def default_window(self) -> int:
         return self.engine.window
 

@@ -22,20 +22,23 @@ from .scaling import cells_of
 AREA_SIDE = 15  # pixels
 
 
+def _may_hold_area(mask: np.ndarray) -> bool:
+    "A cheap look at a few pixels, which is enough to rule out an area in nearly all imagery."
+    coarse = mask[:: AREA_SIDE // 2, :: AREA_SIDE // 2]
+    return bool((coarse[1:, 1:] & coarse[:-1, :-1]).any()) or min(coarse.shape) <= 1
+
+
 def in_areas(mask: np.ndarray) -> np.ndarray:
     "The parts of a mask into which a square of `AREA_SIDE` fits."
-    step = AREA_SIDE // 2
-    coarse = mask[::step, ::step]
-    if (
-        not (coarse[1:, 1:] & coarse[:-1, :-1]).any() and min(coarse.shape) > 1
-    ):  # the usual case, found cheaply
+    if not _may_hold_area(mask):
         return np.zeros_like(mask)
     return ndimage.maximum_filter(ndimage.minimum_filter(mask, AREA_SIDE), AREA_SIDE)
 
 
 def impossible(values: np.ndarray) -> np.ndarray:
     "The pixels of (bands, H, W) that are pure black over an area, or hold a value that no sensor gives."
-    found = in_areas((values == 0).all(0))
+    dark = values[0] == 0
+    found = in_areas(dark & (values[1:] == 0).all(0)) if _may_hold_area(dark) else np.zeros_like(dark)
     if values.dtype.kind != "u":
         with np.errstate(invalid="ignore"):
             found |= ~((values > -999) & (values < 1e30)).all(0)

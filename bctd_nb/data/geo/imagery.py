@@ -19,7 +19,8 @@ from rasterio.windows import Window
 from .deliveries import Delivery, Source, open_delivery
 from .fill import Fill, find_fill, in_areas
 from .grids import PICTURE, Grid, apply, move
-from .mosaics import Mosaic, OpenFiles
+from .mosaics import Mosaic
+from .open_files import OpenFiles
 from .scaling import Scaling, fit_scaling, ground_samples
 from .tiles import RGB
 from ...errors import InputError

@@ -16,7 +16,7 @@ from rasterio.enums import Resampling
 from rasterio.windows import Window
 
 from .grids import PICTURE, Grid, move, warp
-from .mosaics import OpenFiles
+from .open_files import OpenFiles
 from .tiles import open_tile
 from .vectors import burn, is_vector, read_polygons
 from ..labels import label_pixels, survey_labels
