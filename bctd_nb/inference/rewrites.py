@@ -193,21 +193,22 @@ def _quantising(op: Any, probabilities: Any) -> Any:
 # %% ../../nbs/api/inference/rewrites.ipynb #90ef4dd8
 def with_fewer_passes(model: onnx.ModelProto) -> onnx.ModelProto:
     "An 8-bit model after all the rules, each of which sees what the earlier ones left."
-    rules: list[tuple[Any, ...]] = [
+    rules: list[tuple[Any, Any, Any]] = [
         (_standardising_both, _dequantising, _fits_a_byte),
         (_standardising, _dequantising, _fits_a_byte),
-        (_joining_floats, _joining_bytes),
-        (_distance, _adding_excesses),
-        (_maximum, _topping_up),
-        (_subtracting, _adding_the_negative),
+        (_joining_floats, _joining_bytes, None),
+        (_distance, _adding_excesses, None),
+        (_maximum, _topping_up, None),
+        (_subtracting, _adding_the_negative, None),
         (_pooling, _convolving, _has_known_channels),
         (_resizing, _repeating, _doubles),
         (_mixing, _multiplying, _is_pointwise),
-        (_taking_back, _keeping),
-        (_stacking_dates, _reshaping),
-        (_rounding, _quantising),
+        (_taking_back, _keeping, None),
+        (_stacking_dates, _reshaping, None),
+        (_rounding, _quantising, None),
     ]
-    for rule in rules:
+    for chain, replacement, condition in rules:
         # Other operations may read a map inside the chain, so only what ends up unused is dropped.
-        model = rewrite(model, [pattern.RewriteRule(*rule, remove_nodes=False)])
+        rule = pattern.RewriteRule(chain, replacement, condition, remove_nodes=False)
+        model = rewrite(model, [rule])
     return model
