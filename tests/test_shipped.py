@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 from helpers import ROOT, disagreement, geotiff, labels_of, summary_of
@@ -16,6 +17,7 @@ from bctd_nb.data.town import TRANSFORM, make_town
 from bctd_nb.files import content_hash
 from bctd_nb.inference.engines import choose_weights
 from bctd_nb.models.cards import WEIGHTS_FOLDER, weights_path
+from bctd_nb.models.checkpoints import save_model
 
 
 def test_the_card_measures_the_files_that_ship():
@@ -25,6 +27,15 @@ def test_the_card_measures_the_files_that_ship():
         assert card[name]["sha256"] == content_hash(weights_path(name))
     assert choose_weights(None).suffix == ".onnx"  # so it was exported from this checkpoint
     assert sum(path.stat().st_size for path in WEIGHTS_FOLDER.iterdir()) < 40e6
+
+
+@pytest.mark.parametrize("name", ["bctdnet_s", "ms-hs-bcd"])
+def test_weights_with_no_frozen_encoder_load_without_a_download(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model = load_model(name)
+    save_model(model, Path("again.safetensors"), frozen_stored=False)
+    assert load_model("again.safetensors").state_dict().keys() == model.state_dict().keys()
 
 
 def test_forest_is_not_a_building(samples):

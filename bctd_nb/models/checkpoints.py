@@ -6,6 +6,7 @@
 __all__ = ['save_model', 'load_model']
 
 # %% ../../nbs/api/models/checkpoints.ipynb #f52febcf
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ def save_model(model: nn.Module, path: Path, kernels: torch.dtype | None = None,
     """
     described = ModelCard(*built_from(model), **card)
     left_out = {} if described.frozen_stored else _frozen_state(model)
+    described = replace(described, frozen_stored=not left_out)  # a whole file must load without a download
     tensors = {}
     for name, tensor in model.state_dict().items():
         if name not in left_out:
