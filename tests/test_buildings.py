@@ -169,7 +169,7 @@ def test_a_series_dates_each_building_once(town, built, monkeypatch):
     assert row_of(flickering) == ("new", "2021", "2024", True)
     assert row_of(clouded) == ("new", "2018", "2024", False)
     assert row_of(built[3]) == ("new", "2018", "2021", False)
-    assert result.summary["counts"]["new"] == len(built) and len(calls) == 2  # four images, two at a time
+    assert result.summary["counts"]["new"] == len(built) and len(calls) == 4  # one for each date
     assert set(of_type(result, "demolished").date_after) == {"2021"}
 
 
